@@ -1,0 +1,1 @@
+"""Says whether a distributed PyTorch set-up is right, and where it first goes wrong."""
