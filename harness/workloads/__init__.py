@@ -1,0 +1,1 @@
+"""The built-in training scripts. `shapes` describes them without importing torch; `train` runs them."""
