@@ -1,0 +1,14 @@
+"""One module a check. Importing this package never imports torch."""
+
+from importlib import import_module
+from typing import Any
+
+from harness.checks.base import Definition
+
+# To add a check, name its module here. The module defines CHECK.
+_MODULES: tuple[str, ...] = (
+)
+
+CHECKS: dict[str, Definition[Any]] = {
+    check.name: check for check in (import_module(f"{__name__}.{module}").CHECK for module in _MODULES)
+}

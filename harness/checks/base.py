@@ -1,0 +1,80 @@
+"""What a check is: its options, and a judgement of the runs that it asks for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from harness.errors import Unverified
+from harness.evidence.run import Run
+from harness.evidence.spec import Probe, RunSpec, Setting
+from harness.results.verdict import Finding, Status
+from harness.scenario.job import Job
+from harness.scenario.options import Options
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+class Runs(Protocol):
+    """A check's only way to the outside. Tests stand in for it with recorded evidence."""
+
+    @property
+    def setting(self) -> Setting:
+        """The backend and device that the job resolved to."""
+
+    def get(self, spec: RunSpec) -> Run:
+        """Runs it, unless an equal spec has run before. Raises Unverified if it cannot start."""
+
+    def reserve(self, number_of_bytes: int) -> None:
+        """Raises Unverified unless the job's scratch space has this much room."""
+
+
+@dataclass
+class Judgement:
+    status: Status
+    message: str
+    reason: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    series: dict[str, list[Any]] = field(default_factory=dict)
+    # Laid over `metrics` and `series` in that rank's verdict.
+    rank_metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+    rank_series: dict[int, dict[str, list[Any]]] = field(default_factory=dict)
+    # Ranks whose own evidence is whole and right, although the check failed on others.
+    cleared_ranks: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Definition(Generic[OptionsT]):
+    name: str
+    options: type[OptionsT]
+    judge: Callable[[Job, OptionsT, Runs], Judgement]  # may raise Unverified
+
+
+def passed(message: str, **details: Any) -> Judgement:
+    """The message says what was covered, and what went unseen."""
+    return Judgement("pass", message, **details)
+
+
+def failed(findings: Sequence[Finding], **details: Any) -> Judgement:
+    """Findings in causal order; the first gives the check its message and reason."""
+    return Judgement("fail", findings[0].message, findings[0].code, list(findings), **details)
+
+
+def skipped(reason: str, message: str) -> Judgement:
+    return Judgement("skip", message, reason)
+
+
+def unverified(reason: str, message: str, hint: str | None = None, **details: Any) -> Judgement:
+    findings = [Finding(code=reason, message=message, hint=hint)] if hint else []
+    return Judgement("unverified", message, reason, findings, **details)
+
+
+def probe(job: Job, name: str, function: str, options: Mapping[str, Any] | None = None) -> RunSpec:
+    """The spec of a run that calls `function` (module:name) on each of the job's ranks."""
+    return RunSpec(name=name, world_size=job.world_size, program=Probe(function=function, options=dict(options or {})))
+
+
+def require_complete(run: Run) -> None:
+    """A run that broke off can still show a fault, but never a pass."""
+    if not run.complete:
+        raise Unverified("run_incomplete", "the run broke off before this could be decided; see liveness")

@@ -1,0 +1,118 @@
+"""What the observer sees of a training script, step by step. Digests are xxh3 of the bytes."""
+
+from typing import Literal
+
+from harness.evidence.record import Record
+
+
+class TensorInfo(Record):
+    shape: list[int]  # of the whole tensor, for a shard too
+    dtype: str
+    bytes: int
+    shard: str = ""  # ranks with the same name and shard should hold the same bits
+    group: list[int] | None = None  # the ranks that DDP keeps in step, when that is not all of them
+    sharded: bool = False
+    opaque: bool = False  # sharded in a way that does not say which part this is
+
+
+class Batch(Record):
+    """A DataLoader batch that the script trained on."""
+
+    dataset: int  # numbered in the order that they were first trained on
+    epoch: int  # passes over that dataset, from 0
+    rows: list[int]
+    indices: list[int] | None = None
+    last: bool = False
+    shuffled: bool = False  # the sampler says that it shuffles
+    replacement: bool = False
+    fingerprint: int | None = None  # of the data that the dataset holds
+
+
+class Elements(Record):
+    """The model's first input as a bag of numbers, which neither padding nor layout can disguise."""
+
+    count: int = 0
+    checksum: int = 0  # the sum of the elements' hashes, modulo 2**64
+    edges: list[int] = []  # the hashes of values that may be padding
+    row_shapes: list[list[int]] = []
+
+
+class Difference(Record):
+    """Sums of squares over this rank's part of a tensor, against the same part of the reference."""
+
+    error: float
+    reference: float
+    own: float
+    product: float
+
+
+class Comparison(Record):
+    """One step against the stored reference."""
+
+    gradients: dict[str, Difference] = {}
+    missing: list[str] = []  # the reference has a gradient, and this rank none
+    extra: list[str] = []
+    exports: dict[str, Difference] = {}
+    weights: dict[str, Difference] = {}  # only where the reference stored its weights
+
+
+class State(Record):
+    """What a checkpoint has to restore, as it was before a step."""
+
+    weights: dict[str, int] = {}
+    optimizer: int = 0
+    random: dict[str, int] = {}
+
+
+class Step(Record):
+    kind: Literal["step"] = "step"
+    number: int
+    optimizer: int = 0
+    learning_rates: list[float] = []
+    loss: float | None = None  # the sum of the scalars that backward was called on
+
+    tensors: dict[str, TensorInfo] = {}  # those first seen in this step...
+    initial: dict[str, int] = {}  # ...and their digests before it
+    weights: dict[str, int] = {}
+    buffers: dict[str, int] = {}
+    gradient_norms: dict[str, float] = {}
+    unclipped_norms: dict[str, float] = {}
+    nonfinite_gradients: list[str] = []
+    nonfinite_weights: list[str] = []
+    nonfinite_local: list[str] = []  # before any reduction; only with `trace_nonfinite`
+    nonfinite_input: bool = False
+    skipped: int = 0  # steps that GradScaler skipped since the last one
+
+    samples: int = 0
+    rows: list[int] = []  # a digest for each sample that went into the model
+    batches: list[Batch] = []
+    elements: Elements | None = None
+    drew_random: bool = False  # between a forward pass and the step; only with `anchoring`
+
+    seconds: float = 0  # since the step before, without the observer's own time
+    waiting_seconds: float = 0  # the part of it spent waiting for other ranks
+    observer_seconds: float = 0
+    flops: int | None = None
+
+    comparison: Comparison | None = None
+    state: State | None = None
+
+
+class Traits(Record):
+    """What holds for the whole script. Sent again whenever it changes."""
+
+    kind: Literal["traits"] = "traits"
+    data_rank: int | None = None  # ranks with the same value may train on the same samples
+    communicated: bool = False
+    autocast: str | None = None  # the dtype
+    reduced_in: str | None = None  # a 16-bit dtype that carried the gradients between ranks
+    batch_norm: list[str] = []
+    dropout: bool = False  # it was switched off; only with `anchoring`
+    outside_ddp: list[str] = []  # trained, in a DDP model, but unknown to its reducer
+    ddp: bool = False
+    ddp_forward: bool = False  # training went through the wrapper
+    nondeterministic_ops: list[str] = []
+    asked_for_cuda: bool = False
+    mapped_cuda: bool = False
+    own_processes: bool = False
+    unapplied_steps: int = 0  # skipped by GradScaler, in all

@@ -1,0 +1,19 @@
+"""What the runner tells whoever is watching."""
+
+from harness.results.verdict import JobResult
+
+
+class Progress:
+    """Silent. The terminal overrides it."""
+
+    def job_started(self, name: str, number: int, total: int) -> None:
+        """`number` counts from 1."""
+
+    def check_started(self, name: str) -> None:
+        pass
+
+    def stepped(self, step: int) -> None:
+        """A rank took this optimizer step."""
+
+    def job_finished(self, result: JobResult) -> None:
+        pass

@@ -1,0 +1,21 @@
+"""What a probe is told about the rank that it runs on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Context:
+    rank: int
+    world_size: int
+    backend: str
+    device: torch.device
+    seed: int
+    folder: Path  # the scenario's
+
+    def synchronize(self) -> None:
+        """Call before reading a clock: CUDA work is asynchronous."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -1,0 +1,1 @@
+"""Programs that gather evidence for checks that need no training script."""

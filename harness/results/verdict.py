@@ -1,0 +1,130 @@
+"""The verdict records: what `summary.json` and `rank-N.json` hold. Their fields are a public contract."""
+
+import math
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WithJsonSchema
+
+SCHEMA_VERSION = 1
+
+Status = Literal["pass", "fail", "unverified", "skip", "error"]
+_WORST_FIRST: tuple[Status, ...] = ("fail", "error", "unverified", "pass", "skip")
+
+
+def _strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as the strings that `float` reads back."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, list | tuple):
+        return [_strict_json(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _strict_json(item) for key, item in value.items()}
+    return value
+
+
+_AS_STRICT_JSON = PlainSerializer(_strict_json, when_used="json")
+_NUMBER_SCHEMA = WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]})
+Number = Annotated[int | float, _AS_STRICT_JSON, _NUMBER_SCHEMA]
+Value = Annotated[Any, _AS_STRICT_JSON, WithJsonSchema({})]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="ignore", defer_build=True)
+
+
+class Finding(_Record):
+    """One thing that went wrong. A field is null where it is unknown."""
+
+    code: str
+    message: str
+    rank: int | None = Field(None, description="The culprit, where one can be told.")
+    ranks: list[int] | None = Field(None, description="Every rank that is involved.")
+    step: int | None = Field(None, description="Optimizer steps count from 1; 0 is the state before the first.")
+    tensor: str | None = None
+    location: str | None = Field(None, description="file:line")
+    expected: Value = None
+    actual: Value = None
+    hint: str | None = None
+    stack: str | None = Field(None, description="The culprit's traceback or stack.")
+
+
+class Check(_Record):
+    """The outcome of one check. Findings are in causal order."""
+
+    name: str
+    status: Status
+    reason: str | None = Field(None, description="A stable short word that says why it is not a pass.")
+    message: str = ""
+    findings: list[Finding] = []
+    metrics: dict[str, Number] = {}
+    series: dict[str, list[Value]] = {}
+    rerun: str | None = Field(None, description="A command that runs this check again.")
+    expected_failure: bool = Field(False, description="It failed as the scenario's `expect` asks.")
+
+
+class RankVerdict(_Record):
+    """`<job>/rank-N.json`."""
+
+    schema_version: int = SCHEMA_VERSION
+    job: str
+    rank: int
+    world_size: int
+    status: Status
+    backend: str | None = Field(None, description="The backend that this rank was seen to use.")
+    environment: dict[str, Value] = {}
+    faults: list[dict[str, Value]] = Field([], description="The faults that were injected into this job.")
+    checks: list[Check] = []
+
+
+class JobResult(_Record):
+    """One cell of a scenario's matrix."""
+
+    name: str
+    status: Status
+    message: str = Field("", description="What the checks do not say: how `expect` came out, or why nothing ran.")
+    scenario: str | None = Field(None, description="The scenario file; null for `harness check`.")
+    world_size: int
+    backend: str
+    seed: int = 0
+    determinism: str = "off"
+    precision: str | None = None
+    strategy: str | None = None
+    workload: str = ""
+    nodes: int = 1
+    image: str | None = None
+    allow_unverified: bool = False
+    faults: list[dict[str, Value]] = Field([], description="The faults that were injected.")
+    seconds: float = 0
+    environment: dict[str, Value] = Field({}, description="Rank 0's.")
+    checks: list[Check] = []
+
+    def check(self, name: str) -> Check:
+        """The check of this name; KeyError if the job has none."""
+        return {check.name: check for check in self.checks}[name]
+
+
+class Summary(_Record):
+    """`summary.json`."""
+
+    schema_version: int = SCHEMA_VERSION
+    status: Status
+    exit_code: int
+    message: str = Field("", description="Why the run ended early, if it did.")
+    harness_version: str = ""
+    started: str = Field("", description="ISO 8601, UTC.")
+    seconds: float = 0
+    jobs: list[JobResult] = []
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    """The status of a whole, from those of its parts. No parts is no evidence."""
+    return min(statuses, key=_WORST_FIRST.index, default="unverified")
+
+
+def exit_code(jobs: Iterable[JobResult]) -> int:
+    """0, 1, 3 or 4. Signals and usage errors are the caller's to add."""
+    statuses: list[Status] = [
+        "pass" if job.status == "unverified" and job.allow_unverified else job.status for job in jobs
+    ]
+    return {"fail": 1, "error": 4, "pass": 0}.get(worst(statuses), 3)

@@ -1,0 +1,80 @@
+"""A job: one cell of a scenario's matrix, with every default filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from harness.evidence.spec import Determinism, Fault
+from harness.workloads.shapes import Shape, data_parallel_size
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    name: str
+    steps: int
+    global_batch: int
+    shape: Shape
+    strategy: str = "ddp"
+    precision: str = "32-true"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Script:
+    """A user's script or module. `args` may still hold placeholders."""
+
+    script: Path | None  # absolute
+    module: str | None = None
+    args: tuple[str, ...] = ()
+    steps: int = 20
+    global_batch: int | None = None
+    preseed: bool = False
+
+    def __str__(self) -> str:
+        return self.script.name if self.script else str(self.module)
+
+
+Workload = BuiltIn | Script
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The job passes only if this check fails, and names this rank."""
+
+    fail: str
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    source: Path | None  # the scenario file as the user named it; None for `harness check`
+    folder: Path  # absolute; paths are relative to it, and scripts run in a view of it
+    world_size: int
+    workload: Workload
+    checks: Mapping[str, BaseModel]  # name -> options, in the scenario's order; `liveness` is always first
+    backend: Literal["gloo", "nccl", "auto"] = "gloo"
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: cuda for nccl, cpu for gloo
+    seed: int = 0
+    determinism: Determinism = field(default_factory=Determinism)
+    timeout: float = 120
+    env: Mapping[str, str] = field(default_factory=dict)
+    nodes: int = 1
+    image: str | None = None
+    model_parallel_size: int = 1
+    faults: tuple[Fault, ...] = ()
+    expect: Expectation | None = None
+    allow_unverified: bool = False
+    start: Literal["auto", "fork", "spawn"] = "auto"
+
+    @property
+    def data_parallel_size(self) -> int:
+        """The number of different shards that a global batch is split into."""
+        if isinstance(self.workload, BuiltIn):
+            return data_parallel_size(self.workload.strategy, self.world_size, self.model_parallel_size)
+        return self.world_size // self.model_parallel_size
