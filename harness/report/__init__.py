@@ -1,0 +1,1 @@
+"""Reports of a run: terminal, JUnit, Markdown, HTML and GitHub Actions."""
