@@ -12,3 +12,6 @@ _MODULES: tuple[str, ...] = (
 CHECKS: dict[str, Definition[Any]] = {
     check.name: check for check in (import_module(f"{__name__}.{module}").CHECK for module in _MODULES)
 }
+
+# What the scenario reader needs to know of the checks.
+CATALOG = {name: check.options for name, check in CHECKS.items()}

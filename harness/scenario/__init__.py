@@ -1,0 +1,8 @@
+"""YAML in, jobs out: sources -> nodes -> overrides -> validation -> matrix -> assembly."""
+
+from harness.scenario.loading import load_jobs, script_job
+from harness.scenario.placeholders import fill_placeholders
+from harness.scenario.rerun import rerun_command
+from harness.scenario.workload import WrittenWorkload, resolve_workload
+
+__all__ = ["WrittenWorkload", "fill_placeholders", "load_jobs", "rerun_command", "resolve_workload", "script_job"]

@@ -51,6 +51,18 @@ class Expectation:
 
 
 @dataclass(frozen=True)
+class Invocation:
+    """How the job was asked for, so that a failure can say how to ask again."""
+
+    options: tuple[str, ...] = ()  # other than those below
+    overrides: tuple[str, ...] = ()  # --set
+    checks: tuple[str, ...] = ()  # --checks
+    script: tuple[str, ...] = ()  # SCRIPT and ARGS of `harness check`
+    text: str | None = None  # a scenario that came from no file
+    among_others: bool = False  # its scenario has more jobs
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     source: Path | None  # the scenario file as the user named it; None for `harness check`
@@ -71,6 +83,7 @@ class Job:
     expect: Expectation | None = None
     allow_unverified: bool = False
     start: Literal["auto", "fork", "spawn"] = "auto"
+    invocation: Invocation = field(default=Invocation(), compare=False)
 
     @property
     def data_parallel_size(self) -> int:

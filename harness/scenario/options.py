@@ -1,5 +1,6 @@
 """The base of every check's options, and field types that accept what people type."""
 
+import shlex
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -24,9 +25,17 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _as_words(value: Any) -> Any:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("a quote is not closed; write the arguments as a list") from None
+
+
 def _lowercase(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 OneOrMany = Annotated[list[T], BeforeValidator(_as_list)]
 AnyCase = Annotated[T, BeforeValidator(_lowercase)]
+Arguments = Annotated[list[str], BeforeValidator(_as_words)]  # a list, or one line that is split into words

@@ -1,0 +1,45 @@
+"""`harness list`."""
+
+import json
+from collections.abc import Sequence
+
+from harness.cli.streams import plain
+from harness.errors import UsageError
+from harness.scenario.job import BuiltIn, Job
+from harness.wording import listing
+
+GITHUB_MATRIX_LIMIT = 256
+
+
+def on_backends(jobs: Sequence[Job], backends: Sequence[str]) -> list[Job]:
+    chosen = [job for job in jobs if job.backend in backends]
+    if not chosen:
+        raise UsageError(
+            f"--backend: no job uses {' or '.join(backends)}, so the matrix is empty; "
+            f"these scenarios use {listing(sorted({job.backend for job in jobs}))}"
+        )
+    return chosen
+
+
+def github_matrix(jobs: Sequence[Job]) -> str:
+    """On one line, as $GITHUB_OUTPUT needs it."""
+    if len(jobs) > GITHUB_MATRIX_LIMIT:
+        raise UsageError(
+            f"{len(jobs):,} jobs are past GitHub's limit of {GITHUB_MATRIX_LIMIT} in a matrix; "
+            "list fewer scenarios, filter with --backend, or leave cells out with `exclude`"
+        )
+    entries = [{"scenario": str(job.source or "-"), "job": job.name, "backend": job.backend} for job in jobs]
+    return json.dumps({"include": entries})
+
+
+def table(jobs: Sequence[Job]) -> str:
+    rows = [("JOB", "RANKS", "BACKEND", "WORKLOAD", "CHECKS"), *map(_row, jobs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _row(job: Job) -> tuple[str, str, str, str, str]:
+    ranks = f"{job.world_size} on {job.nodes} nodes" if job.nodes > 1 else str(job.world_size)
+    workload = job.workload
+    trains = f"{workload} {workload.strategy} {workload.precision}" if isinstance(workload, BuiltIn) else str(workload)
+    return job.name, ranks, job.backend, plain(trains).replace("\n", "\\n"), ", ".join(job.checks)

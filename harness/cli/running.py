@@ -1,0 +1,42 @@
+"""What `run`, `check` and `report` do once their arguments are read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.results.verdict import Summary
+from harness.scenario.checklist import split_names
+from harness.scenario.job import Job
+
+
+def check_names(options: Sequence[str] | None) -> list[str]:
+    names = split_names(options or ())
+    if options and not names:
+        raise UsageError("--checks: expected names such as replicas,parity, got none")
+    return names
+
+
+def execute(jobs: Sequence[Job], out: Path | None, launcher: str, baseline: Path | None) -> int:
+    from harness.report.terminal import live_progress
+    from harness.runner import run_jobs
+
+    options = ["--launcher", launcher] if launcher != "local" else []
+    if baseline:
+        # `results/latest` points elsewhere once this run ends.
+        options += ["--baseline", str(baseline.resolve() if baseline.is_symlink() else baseline)]
+    jobs = [
+        replace(job, invocation=replace(job.invocation, options=(*job.invocation.options, *options))) for job in jobs
+    ]
+    with live_progress() as progress:
+        summary, folder = run_jobs(jobs, out=out, launcher=launcher, baseline=baseline, progress=progress)
+    return present(summary, folder)
+
+
+def present(summary: Summary, folder: Path) -> int:
+    from harness.report.github import publish
+    from harness.report.terminal import print_summary
+
+    print_summary(summary, folder)
+    publish(summary, folder)
+    return summary.exit_code

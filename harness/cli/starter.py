@@ -1,0 +1,73 @@
+"""`harness init`."""
+
+import os
+import shlex
+from pathlib import Path
+
+import yaml
+
+from harness.errors import HarnessError, UsageError
+from harness.scenario.checklist import BUILT_IN_DEFAULTS, SCRIPT_DEFAULTS
+from harness.scenario.node import checked_text
+
+_COMMON = """\
+# A scenario for the harness. `harness schema scenario` prints every key, for editor completion.
+world_size: 2              # a list such as [2, 4] runs a job for each
+backend: gloo              # gloo | nccl | auto (nccl when every rank has a GPU)
+seed: 0
+timeout: 2m                # the longest time without a step, batch or collective
+"""
+_BUILT_IN = """\
+workload: mlp              # mlp | convnet | transformer, or {script: train.py}
+precision: 32-true         # 64-true | bf16-mixed | 16-mixed
+"""
+_SCRIPT = """\
+workload:
+  script: {script}
+  args: []                 # such as [--batch-size, "{{per_rank_batch}}", --seed, "{{seed}}"]
+  # global_batch: 32       # what {{global_batch}} and {{per_rank_batch}} are made from
+  steps: 20                # stop the script after this many optimizer steps
+"""
+_RESUME = '  # - resume: {args: [--steps, "{steps}", --checkpoint, "{checkpoint}"]}\n'
+_CLAIMS = {
+    "all_reduce": "each rank gets the value that arithmetic gives",
+    "replicas": "replicas hold the same parameters after every step",
+    "repeatable": "a second run gives the same parameters",
+    "parity": "the ranks compute what one process computes",
+    "data": "ranks train on different samples",
+    "finite": "no NaN or infinity reaches a parameter",
+    "throughput": "rates per rank and in total",
+}
+
+
+def write_starter(path: Path, script: Path | None) -> str:
+    """Returns what to tell the user."""
+    text = _text(path, script)
+    try:
+        file = path.open("x", encoding="utf-8")
+    except FileExistsError:
+        raise UsageError(f"{path} exists, and is left as it is; name another file with --out") from None
+    except OSError as error:
+        raise UsageError(f"cannot create {path}: {error.strerror}; name another file with --out") from None
+    try:
+        with file:
+            file.write(text)
+    except OSError as error:
+        path.unlink()
+        raise HarnessError(f"cannot write {path}: {error.strerror}") from None
+    return f"Wrote {path}. Run it with: harness run {shlex.quote(str(path))}"
+
+
+def _text(path: Path, script: Path | None) -> str:
+    workload = _BUILT_IN
+    if script:
+        if not os.path.isfile(script):
+            raise UsageError(f"there is no script {script}; name an existing file, or none for a built-in workload")
+        if script.suffix in (".yaml", ".yml"):
+            raise UsageError(f"{script} is no training script; to name the file to write, use --out")
+        relative = checked_text(os.path.relpath(script, path.parent), "SCRIPT")
+        scalar = yaml.safe_dump(relative, default_style='"', allow_unicode=True, width=10_000).strip()
+        workload = _SCRIPT.format(script=scalar)
+    names = SCRIPT_DEFAULTS if script else BUILT_IN_DEFAULTS
+    checks = "".join(f"  - {name:<23}# {_CLAIMS[name]}\n" for name in names)
+    return f"{_COMMON}{workload}checks:\n{checks}{_RESUME if script else ''}"

@@ -1,0 +1,157 @@
+"""One cell of a matrix to a job: the defaults, and the rules that span several keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.evidence.spec import Determinism, Fault
+from harness.scenario import limits
+from harness.scenario.coercion import dotted
+from harness.scenario.job import BuiltIn, Expectation, Job, Script, Workload
+from harness.scenario.matrix import Cell
+from harness.scenario.model import Scenario, WrittenDeterminism
+from harness.scenario.node import Node, quoted, suggestion
+from harness.scenario.options import Options
+from harness.scenario.workload import DEFAULT_STEPS, WrittenWorkload, resolve_workload
+from harness.wording import count
+from harness.workloads import shapes
+
+DEFAULT_WORLD_SIZE = 2
+
+
+@dataclass(frozen=True)
+class Assembly:
+    scenario: Scenario
+    root: Node
+    cell: Cell
+    checks: Mapping[str, tuple[Options, Node]]
+
+    def job(self, source: Path | None, folder: Path) -> Job:
+        scenario, values = self.scenario, self.cell.values
+        written = values.get("workload") or WrittenWorkload.model_validate({})
+        world_size = values.get("world_size", DEFAULT_WORLD_SIZE)
+        splits_model = values.get("strategy") in ("tensor", "spatial")
+        determinism = values.get("determinism") or WrittenDeterminism.model_validate({})
+        job = Job(
+            name=self.cell.name,
+            source=source,
+            folder=folder,
+            world_size=world_size,
+            workload=self._default_workload(written),
+            checks={name: options for name, (options, _) in self.checks.items()},
+            backend=values.get("backend", "gloo"),
+            device=scenario.device,
+            seed=values.get("seed", 0),
+            determinism=Determinism(
+                mode=determinism.mode or ("off" if written.is_script else "strict"),
+                cublas_workspace=determinism.cublas_workspace,
+                launch_blocking=determinism.launch_blocking,
+            ),
+            timeout=scenario.timeout,
+            env=scenario.env,
+            nodes=values.get("nodes", 1),
+            image=values.get("image"),
+            model_parallel_size=values.get("model_parallel_size", world_size if splits_model else 1),
+            faults=tuple(Fault(**fault.model_dump(exclude_none=True)) for fault in scenario.faults),
+            expect=scenario.expect and Expectation(scenario.expect.fail, scenario.expect.rank),
+            allow_unverified=scenario.allow_unverified,
+            start=scenario.start,
+        )
+        self._check_layout(job)
+        try:
+            job = replace(job, workload=resolve_workload(written, job))
+        except UsageError as error:
+            raise self._workload_error(str(error)) from None
+        self._check_faults(job)
+        self._check_options(job)
+        return job
+
+    def _default_workload(self, written: WrittenWorkload) -> Workload:
+        """What the scenario's other keys say about the workload."""
+        values = self.cell.values
+        for key in ("strategy", "precision"):
+            if written.is_script and key in values:
+                raise self._error([key], "it describes built-in workloads, and a script sets its own; remove it")
+            if getattr(written, key):
+                raise self._error(["workload", key], "move it to the top level of the scenario")
+        if written.is_script:
+            return Script(None, steps=DEFAULT_STEPS)
+        strategy = values.get("strategy", "ddp")
+        name = "convnet" if strategy == "spatial" else "mlp"
+        return BuiltIn(name, DEFAULT_STEPS, 0, shapes.Shape(), strategy, values.get("precision", "32-true"))
+
+    def _check_layout(self, job: Job) -> None:
+        ranks_per_node, remainder = divmod(job.world_size, job.nodes)
+        if remainder:
+            raise self._error(
+                ["nodes"],
+                f"world_size {job.world_size} does not divide among {job.nodes} nodes; "
+                f"it counts the ranks of all nodes, so use a multiple of {job.nodes}",
+            )
+        if ranks_per_node > limits.MAX_RANKS_PER_NODE:
+            raise self._error(
+                ["world_size"],
+                f"{ranks_per_node:,} ranks on one node is past the limit of {limits.MAX_RANKS_PER_NODE}; "
+                "use fewer ranks or more nodes",
+            )
+        if job.world_size % job.model_parallel_size:
+            raise self._error(
+                ["model_parallel_size"],
+                f"world_size {job.world_size} does not divide by model_parallel_size {job.model_parallel_size}; "
+                f"use a world_size that is a multiple of {job.model_parallel_size}",
+            )
+        if job.backend == "nccl" and job.device == "cpu":
+            raise self._error(["device"], "nccl carries CUDA tensors only; remove device, or use backend gloo")
+
+    def _check_faults(self, job: Job) -> None:
+        for index, fault in enumerate(job.faults):
+            self._check_index(["faults", index, "rank"], fault.rank, job.world_size)
+            self._check_index(["faults", index, "node"], fault.node, job.nodes)
+            if fault.node is not None and job.nodes == 1:
+                raise self._error(["faults", index], f"{fault.kind} needs a second node; set nodes to 2 or more")
+            if fault.step > job.workload.steps:
+                raise self._error(
+                    ["faults", index, "step"],
+                    f"step {fault.step} never comes, as the workload takes {count(job.workload.steps, 'step')}; "
+                    "use an earlier step, or raise workload.steps",
+                )
+        if job.expect:
+            self._check_index(["expect", "rank"], job.expect.rank, job.world_size)
+            if job.expect.fail not in job.checks:
+                hint = suggestion(job.expect.fail, job.checks, "job's checks")
+                raise self._error(["expect", "fail"], f"{quoted(job.expect.fail)} is not among the checks{hint}")
+
+    def _check_index(self, path: list[str | int], index: int | None, total: int) -> None:
+        if index is not None and index >= total:
+            noun = str(path[-1])
+            raise self._error(path, f"there is no {noun} {index} among {count(total, noun)}; use 0 to {total - 1}")
+
+    def _check_options(self, job: Job) -> None:
+        for name, (options, node) in self.checks.items():
+            try:
+                problem = options.problem(job)
+            except UsageError as error:
+                problem = str(error)
+            if problem:
+                raise node.error(f"checks.{name}", problem + self._which_job())
+
+    def _workload_error(self, problem: str) -> UsageError:
+        """Blames the first written key that the problem speaks of."""
+        workload = self.cell.nodes.get("workload")
+        for word in problem.replace("placeholder", "args").split():
+            if word in self.cell.nodes:
+                return self._error([word], problem)
+            if workload and word in WrittenWorkload.model_fields and workload.get(word):
+                return self._error(["workload", word], problem)
+        return self._error([next(iter(self.cell.nodes), "workload")], problem)
+
+    def _error(self, path: list[str | int], message: str) -> UsageError:
+        node = self.cell.nodes.get(str(path[0])) or self.root.get(str(path[0])) or self.root
+        for part in path[1:]:
+            node = node.as_list()[part] if isinstance(part, int) else node.get(part) or node
+        return node.error(dotted(tuple(path)), message + self._which_job())
+
+    def _which_job(self) -> str:
+        is_matrix = any(len(getattr(self.scenario, key)) > 1 for key in self.cell.values)
+        return f" (in job {self.cell.name}; `exclude` leaves a job out)" if is_matrix else ""

@@ -1,0 +1,65 @@
+"""The `checks` key."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from harness.errors import UsageError
+from harness.scenario.node import Node, canonical, quoted, suggestion
+from harness.scenario.options import Options
+
+Catalog = Mapping[str, type[Options]]
+
+ALWAYS = "liveness"
+BUILT_IN_DEFAULTS = ("all_reduce", "replicas", "repeatable", "parity", "throughput")
+SCRIPT_DEFAULTS = ("replicas", "repeatable", "parity", "data", "finite", "throughput")
+
+
+def known_check(word: str, catalog: Catalog, where: str) -> str:
+    if canonical(word) not in catalog:
+        raise UsageError(f"{where}: unknown check {quoted(word)}{suggestion(word, catalog, 'checks')}")
+    return canonical(word)
+
+
+def read_checklist(node: Node, catalog: Catalog) -> dict[str, Node]:
+    """Each check's options as written; an empty mapping where it has none."""
+    checks: dict[str, Node] = {}
+    for word, options in _pairs(node):
+        name = known_check(word, catalog, f"{options.where}: checks")
+        if name in checks:
+            raise options.error(f"checks.{name}", f"listed twice, first at {checks[name].where}; keep one")
+        checks[name] = replace(options, entries={}) if options.is_null else options
+    if not checks:
+        raise node.error("checks", "expected at least one check, got none; list some, or remove the key")
+    return checks
+
+
+def default_checklist(is_script: bool, catalog: Catalog, where: str) -> dict[str, Node]:
+    names = SCRIPT_DEFAULTS if is_script else BUILT_IN_DEFAULTS
+    return {name: Node(where, entries={}) for name in names if name in catalog}
+
+
+def split_names(words: Sequence[str]) -> list[str]:
+    return [name.strip() for word in words for name in word.split(",") if name.strip()]
+
+
+def _pairs(node: Node) -> list[tuple[str, Node]]:
+    if node.entries is not None:
+        return list(node.entries.items())
+    if node.is_scalar:
+        return [(name, Node(node.where)) for name in split_names([] if node.is_null else [node.text])]
+    pairs = []
+    for item in node.as_list():
+        if item.is_scalar and not item.is_null:
+            pairs.append((item.text, Node(item.where)))
+        elif item.entries and len(item.entries) == 1:
+            pairs += item.entries.items()
+        elif item.entries:
+            first, second, *_ = item.entries
+            raise item.entries[second].error(
+                "checks",
+                f"{quoted(second)} stands beside {quoted(first)}; "
+                "indent an option further than its check's name, and start another check with a dash",
+            )
+        else:
+            raise item.error("checks", f"expected a name, or a name with options, got {item.describe()}")
+    return pairs

@@ -1,0 +1,82 @@
+"""The types of a scenario's values, each with the spellings that people use for it."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+
+from harness.scenario import limits
+from harness.scenario.node import quoted
+from harness.scenario.options import AnyCase
+
+_PRECISIONS = {
+    "32-true": ("32", "fp32", "float32"),
+    "64-true": ("64", "fp64", "float64"),
+    "bf16-mixed": ("bf16", "bfloat16"),
+    "16-mixed": ("16", "fp16", "float16"),
+}
+_MODES = {"strict": ("true", "yes", "on"), "off": ("false", "no")}
+_UNITS = {
+    **dict.fromkeys(("ms", "msec"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
+}
+_AMOUNT = re.compile(r"(-?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]*)\s*")
+_LAUNCHERS_OWN = re.compile(r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
+
+
+def _spelled(synonyms: Mapping[str, tuple[str, ...]]) -> BeforeValidator:
+    meanings = {word: meaning for meaning, words in synonyms.items() for word in (meaning, *words)}
+
+    def meaning(value: Any) -> Any:
+        word = str(value).strip().lower().replace("_", "-")
+        return meanings.get(word, word)
+
+    return BeforeValidator(meaning)
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    amounts = _AMOUNT.findall(text) if len(text) <= 50 else []
+    is_bare = len(amounts) == 1 and not amounts[0][1]
+    if not amounts or _AMOUNT.sub("", text) or not (is_bare or all(unit in _UNITS for _, unit in amounts)):
+        raise ValueError(f"expected seconds, or a time such as 90s, 2m or 1h30m, got {quoted(value)}")
+    return sum(float(number) * _UNITS[unit or "s"] for number, unit in amounts)
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[^\s=]+", name):
+        raise ValueError("a variable's name holds no space and no '='; write NAME: value")
+    if _LAUNCHERS_OWN.fullmatch(name):
+        raise ValueError("the harness sets this variable for each rank; remove it, and use world_size and nodes")
+    return name
+
+
+Precision = Annotated[
+    Literal["32-true", "64-true", "bf16-mixed", "16-mixed"],
+    _spelled(_PRECISIONS),
+    WithJsonSchema({"enum": [*_PRECISIONS, *(word for words in _PRECISIONS.values() for word in words), 32, 64, 16]}),
+]
+Mode = Annotated[
+    Literal["strict", "warn", "off", "fast"],
+    _spelled(_MODES),
+    WithJsonSchema({"enum": ["strict", "warn", "off", "fast", True, False]}),
+]
+Strategy = AnyCase[Literal["ddp", "fsdp", "tensor", "spatial"]]
+Backend = AnyCase[Literal["gloo", "nccl", "auto"]]
+Seconds = Annotated[
+    float,
+    Field(gt=0, le=limits.MAX_SECONDS),
+    BeforeValidator(_seconds),
+    WithJsonSchema({"anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"type": "string", "pattern": "^[0-9.]"}]}),
+]
+Size = Annotated[int, Field(ge=1, le=limits.MAX_WORLD_SIZE)]
+Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
+Step = Annotated[int, Field(ge=1, le=limits.MAX_STEPS)]
+Index = Annotated[int, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]

@@ -1,0 +1,123 @@
+"""Scenarios to jobs."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.scenario.assembly import Assembly
+from harness.scenario.checklist import ALWAYS, Catalog, default_checklist, known_check, read_checklist
+from harness.scenario.job import Invocation, Job
+from harness.scenario.matrix import cells
+from harness.scenario.model import Scenario
+from harness.scenario.node import Node, from_python, quoted, suggestion
+from harness.scenario.options import Options
+from harness.scenario.overrides import Override, assign, assign_option, read_override
+from harness.scenario.sources import Document, Source, documents
+from harness.scenario.validation import validate
+
+
+def load_jobs(
+    sources: Sequence[Source],
+    catalog: Catalog,
+    *,
+    overrides: Sequence[str] = (),
+    only: Sequence[str] = (),
+    checks: Sequence[str] = (),
+) -> list[Job]:
+    """The jobs of files, folders and dicts. The keywords are `--set`, `--job` and `--checks`. Raises UsageError."""
+    if not sources:
+        raise UsageError("no scenario was given; name a file or a folder")
+    invocation = Invocation(overrides=tuple(overrides), checks=tuple(checks))
+    return _selected([named for document in documents(sources) for named in _jobs(document, catalog, invocation)], only)
+
+
+def script_job(
+    script: str | os.PathLike[str],
+    args: Sequence[str],
+    catalog: Catalog,
+    *,
+    world_size: int | None = None,
+    checks: Sequence[str] | None = None,
+    steps: int | None = None,
+    global_batch: int | None = None,
+    timeout: str | float | None = None,
+    overrides: Sequence[str] = (),
+    only: Sequence[str] = (),
+) -> list[Job]:
+    """The job of `harness check`, or several if `overrides` make a matrix. Raises UsageError."""
+    root = from_python({"workload": {"script": script, "args": list(args)}}, "")
+    options: list[str] = []
+    for keys, value in [
+        (["world_size"], world_size),
+        (["workload", "steps"], steps),
+        (["workload", "global_batch"], global_batch),
+        (["timeout"], timeout),
+    ]:
+        if value is not None:
+            option = "--" + keys[-1].replace("_", "-")
+            root = assign(root, keys, from_python(value, option))
+            options += [option, str(value)]
+    invocation = Invocation(tuple(options), tuple(overrides), tuple(checks or ()), (os.fspath(script), *args))
+    return _selected(_jobs(Document(root, Path.cwd(), Path(script).stem), catalog, invocation), only)
+
+
+def _selected(found: list[tuple[Job, str]], only: Sequence[str]) -> list[Job]:
+    places: dict[str, str] = {}
+    for job, where in found:
+        key = job.name.casefold()  # each is a folder, and some file systems ignore case
+        if key in places:
+            remedy = "give each list different values"
+            if places[key] != where:
+                remedy = f"the other is from {places[key]}; give each scenario its own `name`"
+            raise UsageError(f"{where or '--set'}: two jobs are named {quoted(job.name)}; {remedy}")
+        places[key] = where
+    jobs = [job for job, _ in found]
+    for name in only:
+        if name.casefold() not in places:
+            hint = suggestion(name, [job.name for job in jobs], "jobs")
+            raise UsageError(f"--job: there is no job {quoted(name)}{hint}")
+    wanted = {name.casefold() for name in only}
+    return [job for job in jobs if not wanted or job.name.casefold() in wanted]
+
+
+def _jobs(document: Document, catalog: Catalog, invocation: Invocation) -> list[tuple[Job, str]]:
+    """Each job, and the place that gives it its name."""
+    root, check_overrides = document.root, list[Override]()
+    for override in map(read_override, invocation.overrides):
+        if override.check:
+            check_overrides.append(override)
+        else:
+            root = assign(root, override.keys, override.value)
+    scenario = validate(root, Scenario)
+    selection = [known_check(name, catalog, "--checks") for name in invocation.checks]
+    checks_by_kind = {
+        is_script: _checks(root, is_script, check_overrides, selection, catalog)
+        for is_script in {workload.is_script for workload in scenario.workload} or {False}
+    }
+    if selection and scenario.expect and scenario.expect.fail in set(catalog) - {ALWAYS, *selection}:
+        scenario = scenario.model_copy(update={"expect": None})
+    matrix = cells(scenario, root, document.name)
+    invocation = replace(invocation, text=document.text, among_others=len(matrix) > 1)
+    jobs = []
+    for cell in matrix:
+        is_script = "workload" in cell.values and cell.values["workload"].is_script
+        job = Assembly(scenario, root, cell, checks_by_kind[is_script]).job(document.path, document.folder)
+        jobs.append((replace(job, invocation=invocation), (root.get("name") or root).where))
+    return jobs
+
+
+def _checks(
+    root: Node, is_script: bool, overrides: list[Override], selection: list[str], catalog: Catalog
+) -> dict[str, tuple[Options, Node]]:
+    written = root.get("checks")
+    nodes = read_checklist(written, catalog) if written else default_checklist(is_script, catalog, root.where)
+    for override in overrides:
+        nodes = assign_option(nodes, override, catalog)
+        if selection and override.check not in (ALWAYS, *selection):
+            raise override.value.error("", f"--checks leaves {override.check} out; add it there, or drop this --set")
+    nodes = {ALWAYS: Node(root.where, entries={})} | nodes
+    if selection:
+        nodes = {name: nodes.get(name, Node("--checks", entries={})) for name in (ALWAYS, *selection)}
+    return {name: (validate(node, catalog.get(name, Options), ("checks", name)), node) for name, node in nodes.items()}

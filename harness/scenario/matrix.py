@@ -1,0 +1,87 @@
+"""The cells of a scenario's matrix, and their names."""
+
+import hashlib
+import itertools
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.scenario import limits
+from harness.scenario.model import Axes, Scenario
+from harness.scenario.node import Node
+
+_LONGEST_NAME = 120  # bytes; file systems allow 255, and CI artifacts add to it
+_RESULT_FILES = ("summary.json", "summary.md", "junit.xml", "report.html")
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    values: dict[str, Any]  # of the axes that the scenario gives
+    nodes: dict[str, Node]  # where each of them is written
+
+
+def cells(scenario: Scenario, root: Node, default_name: str) -> list[Cell]:
+    axes = {key: node for key in Axes.model_fields if (node := root.get(key))}
+    lengths = {key: len(node.items) for key, node in axes.items() if node.items}
+    if (total := math.prod(lengths.values())) > limits.MAX_JOBS:
+        factors = " x ".join(f"{length} {key}" for key, length in lengths.items())
+        raise axes[max(lengths, key=lengths.__getitem__)].error(
+            "", f"the matrix has {total:,} jobs ({factors}), past the limit of {limits.MAX_JOBS:,}; shorten a list"
+        )
+    excluded = [_excluded_indices(entry, index, scenario, root) for index, entry in enumerate(scenario.exclude)]
+    found = []
+    for indices in itertools.product(*(range(lengths.get(key, 1)) for key in axes)):
+        chosen = dict(zip(axes, indices, strict=True))
+        if any(all(chosen[key] in among for key, among in entry.items()) for entry in excluded):
+            continue
+        nodes = {key: axes[key].as_list()[index] for key, index in chosen.items()}
+        name = _folder_name([scenario.name or default_name, *(_label(nodes[key]) for key in lengths)])
+        found.append(Cell(name, {key: getattr(scenario, key)[index] for key, index in chosen.items()}, nodes))
+    if not found:
+        raise (root.get("exclude") or root).error("exclude", "it leaves no job; remove an entry")
+    return found
+
+
+def _excluded_indices(entry: Axes, index: int, scenario: Scenario, root: Node) -> dict[str, set[int]]:
+    """For each key of an `exclude` entry, the places in that axis that it matches."""
+    node = (root.get("exclude") or root).as_list()[index]
+    if not entry.model_fields_set:
+        raise node.error(f"exclude[{index}]", "expected keys of the matrix, as in {world_size: 3}, got none")
+    matches = {}
+    for key in filter(entry.model_fields_set.__contains__, Axes.model_fields):
+        axis, written, place = root.get(key), node.get(key) or node, f"exclude[{index}].{key}"
+        if axis is None:
+            raise written.error(place, f"the scenario has no {key} to exclude; add that key, or remove this one")
+        patterns = getattr(entry, key)
+        matches[key] = {i for i, value in enumerate(getattr(scenario, key)) if any(_fits(value, p) for p in patterns)}
+        # --set may narrow an axis so that an entry is left with nothing to do. In the file, that is a slip.
+        if not matches[key] and not axis.where.startswith("--"):
+            choices = ", ".join(_label(item) for item in axis.as_list()[:30])
+            raise written.error(place, f"it matches no {key} of the scenario; those are {choices}")
+    return matches
+
+
+def _fits(value: Any, pattern: Any) -> bool:
+    if isinstance(pattern, BaseModel):
+        return all(getattr(value, key) == getattr(pattern, key) for key in pattern.model_fields_set)
+    return bool(value == pattern)
+
+
+def _label(node: Node) -> str:
+    main = next(filter(None, map(node.get, ("name", "script", "module", "mode"))), node)
+    return PurePath(main.text).stem if main.text.endswith(".py") else main.text or "default"
+
+
+def _folder_name(words: list[str]) -> str:
+    text = unicodedata.normalize("NFC", "-".join(word.strip() for word in words))
+    name = re.sub(r"[^\w.+-]+", "_", text).lstrip(".-").rstrip(".") or "job"
+    if len(name.encode()) > _LONGEST_NAME:
+        digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+        name = f"{name.encode()[: _LONGEST_NAME - 9].decode(errors='ignore')}-{digest}"
+    return name.replace(".", "_") if name.lower() in _RESULT_FILES else name

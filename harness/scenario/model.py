@@ -1,0 +1,100 @@
+"""Every key of a scenario but `checks`, whose options the checks define."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from harness.evidence.spec import NODE_FAULTS
+from harness.scenario.fields import (
+    Backend,
+    Index,
+    Mode,
+    Precision,
+    Seconds,
+    Seed,
+    Size,
+    Step,
+    Strategy,
+    Text,
+    VariableName,
+)
+from harness.scenario.node import canonical, quoted
+from harness.scenario.options import AnyCase, OneOrMany, Options
+from harness.scenario.shorthand import Shorthand
+from harness.scenario.workload import WrittenWorkload
+
+T = TypeVar("T")
+Axis = Annotated[OneOrMany[T], Field(min_length=1)]
+_Word = Annotated[T, BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)]
+
+
+class WrittenDeterminism(Shorthand):
+    main_key = "mode"
+
+    mode: Mode | None = Field(None, description="strict, but off for a script.")
+    cublas_workspace: str = Field(":4096:8", description="CUBLAS_WORKSPACE_CONFIG in modes strict and warn.")
+    launch_blocking: bool = Field(False, description="Set CUDA_LAUNCH_BLOCKING.")
+
+    @field_validator("cublas_workspace")
+    @classmethod
+    def _is_a_workspace(cls, value: str) -> str:
+        if not re.fullmatch(r"(:\d+:\d+)+", value):
+            raise ValueError(f"expected ':4096:8' or ':16:8', got {quoted(value)}")
+        return value
+
+
+class WrittenFault(Options):
+    kind: _Word[Literal["kill", "hang", "slow", "bitflip", "nan", "stop_node", "partition"]]
+    rank: Index | None = Field(None, description="The rank that it strikes.")
+    node: Index | None = Field(None, description="The node that stop_node or partition strikes.")
+    step: Step = Field(1, description="The optimizer step at which it strikes.")
+    seconds: Seconds | None = Field(None, description="What slow adds to each step (0.25).")
+
+    @model_validator(mode="after")
+    def _has_its_target(self) -> "WrittenFault":
+        target, other = ("node", "rank") if self.kind in NODE_FAULTS else ("rank", "node")
+        if getattr(self, other) is not None:
+            raise ValueError(f"{self.kind} strikes a {target}; give {target} instead of {other}")
+        if getattr(self, target) is None:
+            raise ValueError(f"{self.kind} needs the {target} that it strikes, as in {target}: 1")
+        if self.seconds is not None and self.kind != "slow":
+            raise ValueError(f"seconds applies to slow, not to {self.kind}; remove it")
+        return self
+
+
+class WrittenExpectation(Shorthand):
+    main_key = "fail"
+
+    fail: _Word[str] = Field(description="The check that must fail.")
+    rank: Index | None = Field(None, description="The rank that it must name.")
+
+
+class Axes(Options):
+    """The keys whose lists make a matrix, in the order in which their values appear in a job's name."""
+
+    workload: Axis[WrittenWorkload] = Field([], description="mlp (default), convnet, transformer, or a script.")
+    world_size: Axis[Size] = Field([], description="The number of ranks, over all nodes (2).")
+    nodes: Axis[Size] = Field([], description="The number of nodes that share the ranks (1).")
+    backend: Axis[Backend] = Field([], description="gloo (default); auto is nccl when every rank has a GPU.")
+    strategy: Axis[Strategy] = Field([], description="How a built-in workload is spread over the ranks (ddp).")
+    model_parallel_size: Axis[Size] = Field([], description="This many consecutive ranks hold one model.")
+    precision: Axis[Precision] = Field([], description="Of a built-in workload (32-true).")
+    determinism: Axis[WrittenDeterminism] = Field([], description="strict, warn, off or fast.")
+    seed: Axis[Seed] = Field([], description="Seeds built-in workloads; a script reads {seed} or HARNESS_SEED (0).")
+    image: Axis[Text] = Field([], description="The image that --launcher docker starts on each node.")
+
+
+class Scenario(Axes):
+    """A scenario of the harness."""
+
+    name: Text | None = Field(None, description="Starts each job's name; the file's stem by default.")
+    checks: Any = Field(None, description="Each a name, or a name with options.")
+    timeout: Seconds = Field(120, description="The longest time without a step, batch or collective.")
+    device: AnyCase[Literal["auto", "cpu", "cuda"]] = Field("auto", description="auto: cuda for nccl, cpu for gloo.")
+    env: dict[VariableName, str] = Field({}, description="Environment variables of the ranks.")
+    exclude: OneOrMany[Axes] = Field([], description="Cells of the matrix to leave out.")
+    faults: OneOrMany[WrittenFault] = Field([], description="Faults to inject.")
+    expect: WrittenExpectation | None = Field(None, description="The job passes only if this check fails.")
+    allow_unverified: bool = Field(False, description="Exit 0 although something could not be verified.")
+    start: AnyCase[Literal["auto", "fork", "spawn"]] = Field("auto", description="How a node starts its ranks.")

@@ -1,0 +1,84 @@
+"""`--set KEY=VALUE`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from harness.errors import UsageError
+from harness.scenario import limits
+from harness.scenario.checklist import Catalog, known_check
+from harness.scenario.model import WrittenDeterminism, WrittenExpectation
+from harness.scenario.node import Node, canonical, checked_text, quoted, too_deep
+from harness.scenario.shorthand import Shorthand
+from harness.scenario.workload import WrittenWorkload
+from harness.scenario.yaml_reader import parse
+
+_SHORTHANDS: dict[str, type[Shorthand]] = {
+    "workload": WrittenWorkload,
+    "against": WrittenWorkload,
+    "determinism": WrittenDeterminism,
+    "expect": WrittenExpectation,
+}
+
+
+@dataclass(frozen=True)
+class Override:
+    keys: tuple[str, ...]
+    value: Node
+
+    @property
+    def check(self) -> str | None:
+        """The check that it addresses by name."""
+        return canonical(self.keys[1]) if len(self.keys) > 1 and canonical(self.keys[0]) == "checks" else None
+
+
+def read_override(text: str) -> Override:
+    key, equals, written = checked_text(text, "--set").partition("=")
+    keys = tuple(part.strip() for part in key.split("."))
+    if not equals or not all(keys):
+        raise UsageError(f"--set: expected KEY=VALUE, as in workload.steps=5, got {quoted(text)}")
+    where = f"--set {key[:80]}"
+    if len(keys) > limits.MAX_DEPTH:
+        raise too_deep(where)
+    if canonical(keys[0]) == "env" and len(keys) > 1:
+        # A variable's value is text, whatever YAML would make of it.
+        is_quoted = written[:1] in ("'", '"') and written[0] == written[-1]
+        value = parse(written, lambda _: where) if is_quoted else Node(where, written, written)
+        return Override(("env", ".".join(keys[1:])), value)
+    return Override(keys, parse(written, lambda _: where))
+
+
+def assign(node: Node, keys: Sequence[str], value: Node, parent: str = "") -> Node:
+    """A copy of `node` with `value` at `keys`. Nodes are never changed in place, since aliases share them."""
+    if not keys:
+        return value
+    key, rest = keys[0], keys[1:]
+    if node.items is not None:
+        return replace(node, items=_assign_in_list(node.items, keys, value, parent))
+    if node.is_scalar and not node.is_null:
+        if parent not in _SHORTHANDS:
+            raise value.error("", f"{parent} is {node.describe()} and has no keys; set it as a whole")
+        node = Node(node.where, entries={_SHORTHANDS[parent].key_of(node.scalar): node})
+    if parent != "env":
+        key = node.key_for(canonical(key)) or key
+    child = (node.entries or {}).get(key, Node(value.where))
+    return node.with_entry(key, assign(child, rest, value, canonical(key)))
+
+
+def assign_option(checks: dict[str, Node], override: Override, catalog: Catalog) -> dict[str, Node]:
+    """Sets an option of the check that the override names, and adds the check if it is not listed."""
+    value = override.value
+    name = known_check(override.keys[1], catalog, value.where)
+    options = checks.get(name, Node(value.where))
+    if options.is_scalar and not options.is_null and catalog[name].model_fields:
+        options = Node(options.where, entries={next(iter(catalog[name].model_fields)): options})
+    options = assign(options, override.keys[2:], value, name)
+    return checks | {name: Node(value.where, entries={}) if options.is_null else options}
+
+
+def _assign_in_list(items: list[Node], keys: Sequence[str], value: Node, parent: str) -> list[Node]:
+    if not (keys[0].isdecimal() and len(keys[0]) < 10):
+        return [assign(item, keys, value, parent) for item in items or [Node(value.where)]]
+    index = int(keys[0])
+    if index >= len(items):
+        raise value.error("", f"{parent} has no item {index}; it has {len(items)}, counted from 0")
+    return [*items[:index], assign(items[index], keys[1:], value, parent), *items[index + 1 :]]

@@ -1,0 +1,32 @@
+"""The command that runs one check of one job again."""
+
+import shlex
+
+from harness.scenario.checklist import ALWAYS
+from harness.scenario.job import Job
+from harness.scenario.overrides import read_override
+from harness.scenario.sources import STANDARD_INPUT
+
+
+def rerun_command(job: Job, check_name: str) -> str:
+    """For a POSIX shell, in the folder where the harness was started."""
+    asked = job.invocation
+    # `liveness` has no run of its own: it watches those of the other checks.
+    checks = asked.checks if check_name == ALWAYS else (check_name,)
+    options = ["--checks", ",".join(checks)] if checks else []
+    options += asked.options
+    for override in asked.overrides:
+        if not checks or read_override(override).check in (None, ALWAYS, *checks):
+            options += ["--set", override]
+    if asked.among_others:
+        options += ["--job", job.name]
+    if asked.script:
+        return shlex.join(["harness", "check", *options, _path(asked.script[0]), *asked.script[1:]])
+    if job.source:
+        return shlex.join(["harness", "run", _path(str(job.source)), *options])
+    command = shlex.join(["harness", "run", STANDARD_INPUT, *options])
+    return f"printf %s {shlex.quote(asked.text or '')} | {command}"
+
+
+def _path(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path

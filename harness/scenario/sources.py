@@ -1,0 +1,88 @@
+"""Finds and reads scenarios: files, folders, standard input and dicts."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.scenario import limits
+from harness.scenario.node import Node, from_python, suggestion
+from harness.scenario.yaml_reader import decode, parse
+
+SUFFIXES = (".yaml", ".yml")
+STANDARD_INPUT = "-"
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Document:
+    root: Node  # a mapping
+    folder: Path
+    name: str = "scenario"  # unless it has its own
+    path: Path | None = None
+    text: str | None = None  # kept where there is no file to read again
+
+
+def documents(sources: Sequence[Source]) -> Iterator[Document]:
+    """A file that is named twice is read once."""
+    seen = set()
+    for source in sources:
+        if isinstance(source, Mapping):
+            root = from_python(source, "scenario")
+            yield Document(root, Path.cwd(), text=json.dumps(source, default=_as_json, ensure_ascii=False))
+        elif source == STANDARD_INPUT:
+            text = decode(sys.stdin.buffer.read(limits.MAX_BYTES + 1), "<stdin>")
+            yield Document(_mapping(text, "<stdin>"), Path.cwd(), text=text)
+        else:
+            for path, data in _files(source):
+                if (absolute := Path(os.path.abspath(path))) not in seen:
+                    seen.add(absolute)
+                    yield Document(_mapping(decode(data, str(path)), str(path)), absolute.parent, path.stem, path)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, range) else os.fspath(value)
+
+
+def _files(source: str | os.PathLike[str]) -> Iterator[tuple[Path, bytes]]:
+    if not os.fspath(source):
+        raise UsageError("the scenario's path is empty; name a file or a folder")
+    path = Path(source)
+    if path.suffix == ".py":
+        raise UsageError(f"{path}: this is a script, not a scenario; to check it, use: harness check {path}")
+    try:
+        files = _scenarios_in(path) if path.is_dir() else [path]
+        if not files:
+            raise UsageError(f"{path}: the folder holds no .yaml or .yml file; `harness init` writes one")
+        for path in files:
+            with path.open("rb") as file:
+                yield path, file.read(limits.MAX_BYTES + 1)
+    except FileNotFoundError:
+        neighbours = [str(file) for file in _scenarios_in(path.parent)] if os.access(path.parent, os.R_OK) else []
+        hint = suggestion(str(path), neighbours, "scenarios there") if neighbours else ""
+        raise UsageError(f"{path}: no such file or folder{hint}") from None
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read it: {error.strerror}") from None
+
+
+def _scenarios_in(folder: Path) -> list[Path]:
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted(path for path in visible if path.suffix.lower() in SUFFIXES and not path.is_dir())
+
+
+def _mapping(text: str, name: str) -> Node:
+    root = parse(text, lambda line: f"{name}:{line}")
+    if root.is_null:
+        raise root.error(
+            "", "the scenario is empty; expected keys such as `world_size: 2` (`harness init` writes some)"
+        )
+    if root.entries is None:
+        raise root.error("", f"expected keys with values, such as `world_size: 2`, got {root.describe()}")
+    return root

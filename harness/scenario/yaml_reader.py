@@ -1,0 +1,159 @@
+"""YAML to nodes. It builds them from the parser's events, so no tag can construct an object."""
+
+import codecs
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+import yaml
+
+from harness.errors import UsageError
+from harness.scenario import limits
+from harness.scenario.node import Node, checked_text, quoted, too_deep
+from harness.wording import size
+
+_BYTE_ORDER_MARKS = [  # UTF-32's begins like UTF-16's, so it comes first
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Unlike YAML 1.1, `1e-5` is a number, `010` is ten, and `1:30` and dates are text.
+_INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
+_FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]+")
+_LONGEST_NUMBER = 100
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+
+
+def decode(data: bytes, name: str) -> str:
+    if len(data) > limits.MAX_BYTES:
+        raise UsageError(f"{name}: the file is past the limit of {size(limits.MAX_BYTES)}; split it into several")
+    encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding or "utf-8").lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{name}:{line}: this is not {(encoding or 'utf-8').upper()} text; save the file as UTF-8"
+        ) from None
+
+
+def parse(text: str, where: Callable[[int], str]) -> Node:
+    """The one document in `text`; a null node if there is none. `where` labels a line, counted from 1."""
+    lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
+    try:
+        return _Builder(text, where).document()
+    except yaml.MarkedYAMLError as error:
+        # An unclosed bracket or quote is noticed far from where it opens.
+        unclosed = re.search("flow|quoted|simple key", error.context or "")
+        mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
+        number = min(mark.line if mark else 0, len(lines) - 1)
+        problem = _syntax_problem(error, lines[number])
+        raise UsageError(f"{where(number + 1)}: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UsageError(
+            f"{where(line)}: YAML allows no control character U+{error.character:04X}; remove it"
+        ) from None
+    except (ValueError, OverflowError) as error:  # an escape such as "\UFFFFFFFF"
+        raise UsageError(f"{where(1)}: not valid YAML: {error}") from None
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, line: str) -> str:
+    if "'\\t'" in (error.problem or "") or line.lstrip(" ").startswith("\t"):
+        return "found a tab, which YAML does not allow here; use spaces"
+    if "\xa0" in line:
+        return "found a no-break space (U+00A0); use ordinary spaces"
+    problem = f"not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}"
+    if "mapping values are not allowed" in problem:
+        return f"{problem}; check the indentation, put a space after each key's colon, and quote text that holds ': '"
+    if "flow" in problem and re.search(r"[^\s\[,\"']\{|\}[^\s\],\"']", line):
+        return f'{problem}; quote text that holds braces, as in "--seed={{seed}}"'
+    return f"{problem}; check the indentation, brackets and quotes"
+
+
+def _plain_scalar(text: str) -> bool | int | float | str | None:
+    if text in ("", "~", "null", "Null", "NULL"):
+        return None
+    if len(text) > _LONGEST_NUMBER:
+        return text
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _HEXADECIMAL.fullmatch(text):
+        return int(text, 16)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return _BOOLEANS.get(text.lower(), text)
+
+
+class _Builder:
+    def __init__(self, text: str, where: Callable[[int], str]) -> None:
+        self._events = yaml.parse(text, Loader=yaml.SafeLoader)
+        self._label = where
+        self._anchors: dict[str, Node] = {}
+
+    def document(self) -> Node:
+        found = Node(self._label(1))
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent) and not (node := self._node(event, 1)).is_null:
+                if not found.is_null:
+                    raise node.error("", "a second YAML document starts here; give each scenario its own file")
+                found = node
+        return found
+
+    def _node(self, event: yaml.Event, depth: int) -> Node:
+        assert isinstance(event, yaml.NodeEvent) and event.start_mark
+        where = self._label(event.start_mark.line + 1)
+        if depth > limits.MAX_DEPTH:
+            raise too_deep(where)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise UsageError(
+                    f"{where}: the alias *{event.anchor} has no anchor that ends before it; "
+                    "define one above, or quote text that starts with *"
+                )
+            return self._anchors[event.anchor]
+        tag = getattr(event, "tag", None)
+        if tag not in _PLAIN_TAGS:
+            raise UsageError(f"{where}: a scenario is plain data; remove the tag {quoted(str(tag))}, or quote the text")
+        if isinstance(event, yaml.ScalarEvent):
+            text = checked_text(event.value, where)
+            is_text = bool(event.style) if tag is None else tag in ("!", _TAG + "str")
+            node = Node(where, text if is_text else _plain_scalar(text), text)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = Node(where, items=self._children(depth))
+        else:
+            node = Node(where, entries=_entries(self._children(depth)))
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _children(self, depth: int) -> list[Node]:
+        children = []
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            children.append(self._node(event, depth + 1))
+        return children
+
+
+def _entries(keys_and_values: list[Node]) -> dict[str, Node]:
+    own: dict[str, Node] = {}
+    merged: dict[str, Node] = {}
+    for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
+        if not key.is_scalar:
+            raise key.error("", f"expected a key, got {key.describe()}; quote text that holds braces")
+        if key.text == "<<":
+            # By identity, or one large anchor named many times would be copied as often.
+            for source in {id(source): source for source in value.as_list()}.values():
+                if source.entries is None:
+                    raise key.error("<<", f"expected a mapping to merge, got {source.describe()}")
+                merged = source.entries | merged
+        elif key.text in own:
+            raise key.error(key.text, f"duplicate key, first given at {own[key.text].where}; keep one")
+        else:
+            own[key.text] = replace(value, where=key.where)
+    return merged | own
