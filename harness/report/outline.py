@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from harness import wording
-from harness.report.text import printable, shortened
-from harness.results.verdict import Check, Finding, JobResult, Status, Summary
+from harness.report.text import duration, one_line, printable, shortened
+from harness.results.verdict import Check, Finding, JobResult, Status, Summary, exit_code
 
 PAST_TENSE = {
     "fail": "failed",
@@ -46,6 +46,15 @@ class Problem:
     def rerun(self) -> str | None:
         return printable(self.check.rerun) if self.check and self.check.rerun else None
 
+    @property
+    def jobs(self) -> str:
+        return one_line(wording.listing([self.job.name, *self.same_in]))
+
+    @property
+    def is_accepted(self) -> bool:
+        """It does not count against the exit code."""
+        return self.job.status == "pass" or (self.status == "unverified" and self.job.allow_unverified)
+
     def as_text(self) -> str:
         parts = [self.headline, *self.details, self.stack, f"Rerun: {self.rerun}" if self.rerun else ""]
         return "\n".join(filter(None, parts))
@@ -66,8 +75,24 @@ def verdict_word(summary: Summary) -> str:
     return "interrupted" if summary.exit_code > 128 else summary.status
 
 
+def early_end(summary: Summary) -> str | None:
+    """What to say when the run's exit code tells something that its jobs do not."""
+    if summary.jobs and summary.exit_code in (0, exit_code(summary.jobs)):
+        return None
+    return shown(summary.message) or f"the run ended early, with exit code {summary.exit_code}"
+
+
 def totals(summary: Summary) -> str:
-    """'3 jobs: 1 failed, 2 passed'; for a single job, its checks."""
+    """'3 jobs: 1 failed, 2 passed (4.1 s, exit code 1)'; for a single job, its checks."""
+    allowed = ", which allow_unverified accepts" if summary.exit_code == 0 and summary.status == "unverified" else ""
+    return f"{_counts(summary)}{allowed} ({duration(summary.seconds)}, exit code {summary.exit_code})"
+
+
+def gravest_first(jobs: Iterable[JobResult]) -> list[JobResult]:
+    return sorted(jobs, key=lambda job: list(PAST_TENSE).index(job.status))
+
+
+def _counts(summary: Summary) -> str:
     if not summary.jobs:
         return "no job finished"
     if len(summary.jobs) == 1 and (checks := summary.jobs[0].checks):
@@ -96,10 +121,10 @@ def checks_in_brief(job: JobResult) -> str:
 
 def problems(summary: Summary) -> list[Problem]:
     """The gravest first. One that recurs word for word in other jobs is given once, and names them."""
-    distinct: dict[tuple[str, ...], Problem] = {}
+    distinct: dict[tuple[object, ...], Problem] = {}
     for job in summary.jobs:
         for problem in problems_of(job):
-            key = (problem.status, problem.title, problem.headline, *problem.details)
+            key = (problem.status, problem.is_accepted, problem.title, problem.headline, *problem.details)
             if distinct.setdefault(key, problem) is not problem:
                 distinct[key].same_in.append(job.name)
     return sorted(distinct.values(), key=lambda problem: list(PAST_TENSE).index(problem.status))
@@ -122,19 +147,24 @@ def problems_of(job: JobResult) -> list[Problem]:
 
 def explain(job: JobResult, check: Check) -> Problem:
     """The check's message, what its first findings add to that, and their hints."""
-    shown = check.findings[:_FINDINGS_SHOWN]
+    first = check.findings[:_FINDINGS_SHOWN]
     lines = _lines(check.message)
-    for finding in shown:
+    for finding in first:
         lines += _new(_lines(finding.message), lines)
         if finding.location:
             lines += [f"At {location}" for location in _new(_lines(finding.location), lines)]
-    if len(check.findings) > len(shown):
-        lines.append(f"The results hold {wording.count(len(check.findings) - len(shown), 'more finding')}.")
-    for finding in shown:
+    if len(check.findings) > len(first):
+        lines.append(f"The results hold {wording.count(len(check.findings) - len(first), 'more finding')}.")
+    for finding in first:
         lines += _new(_lines(finding.hint or ""), lines)
     headline, *details = lines or [check.reason or PAST_TENSE[check.status]]
-    stack = next((finding.stack for finding in shown if finding.stack), "")
+    stack = next((finding.stack for finding in first if finding.stack), "")
     return Problem(job, check, check.status, headline, details, _trimmed(stack))
+
+
+def shown(text: str) -> str:
+    """Printable, and of a length that a report can hold."""
+    return "\n".join(_lines(text))
 
 
 def _new(candidates: list[str], said: list[str]) -> list[str]:

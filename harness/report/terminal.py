@@ -177,7 +177,7 @@ def _table_of_jobs(screen: _Screen, jobs: list[JobResult]) -> None:
 def _paragraph(screen: _Screen, problem: outline.Problem, *, name_jobs: bool) -> None:
     screen.line()
     if name_jobs:
-        screen.line((one_line(f"In {wording.listing([problem.job.name, *problem.same_in])}:"), "dim"))
+        screen.line((f"In {problem.jobs}:", "dim"))
     lead = (problem.status.upper(), _STYLES[problem.status]), " ", (one_line(problem.title), "bold"), "  "
     reason = problem.check.reason if problem.check and problem.status == "unverified" else None
     headline = f"{problem.headline} [{one_line(reason)}]" if reason else problem.headline
@@ -192,14 +192,10 @@ def _paragraph(screen: _Screen, problem: outline.Problem, *, name_jobs: bool) ->
 
 def _verdict(screen: _Screen, summary: Summary, folder: Path) -> None:
     word = outline.verdict_word(summary)
-    allowed = ", which allow_unverified accepts" if summary.exit_code == 0 and word == "unverified" else ""
     screen.line()
     if summary.message:
         screen.line(summary.message)
-    screen.line(
-        (word.upper(), _STYLES[word]),
-        f"  {outline.totals(summary)}{allowed} ({duration(summary.seconds)}, exit code {summary.exit_code})",
-    )
+    screen.line((word.upper(), _STYLES[word]), f"  {outline.totals(summary)}")
     report = folder / files.HTML
     screen.line(f"Report: {_from_here(report)}" if os.path.exists(report) else f"Results: {_from_here(folder)}")
 

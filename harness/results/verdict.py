@@ -38,15 +38,15 @@ class Finding(_Record):
 
     code: str
     message: str
-    rank: int | None = Field(None, description="The culprit, where one can be told.")
-    ranks: list[int] | None = Field(None, description="Every rank that is involved.")
-    step: int | None = Field(None, description="Optimizer steps count from 1; 0 is the state before the first.")
+    rank: int | None = Field(default=None, description="The culprit, where one can be told.")
+    ranks: list[int] | None = Field(default=None, description="Every rank that is involved.")
+    step: int | None = Field(default=None, description="Optimizer steps count from 1; 0 is the state before the first.")
     tensor: str | None = None
-    location: str | None = Field(None, description="file:line")
+    location: str | None = Field(default=None, description="file:line")
     expected: Value = None
     actual: Value = None
     hint: str | None = None
-    stack: str | None = Field(None, description="The culprit's traceback or stack.")
+    stack: str | None = Field(default=None, description="The culprit's traceback or stack.")
 
 
 class Check(_Record):
@@ -54,13 +54,13 @@ class Check(_Record):
 
     name: str
     status: Status
-    reason: str | None = Field(None, description="A stable short word that says why it is not a pass.")
+    reason: str | None = Field(default=None, description="A stable short word that says why it is not a pass.")
     message: str = ""
     findings: list[Finding] = []
     metrics: dict[str, Number] = {}
     series: dict[str, list[Value]] = {}
-    rerun: str | None = Field(None, description="A command that runs this check again.")
-    expected_failure: bool = Field(False, description="It failed as the scenario's `expect` asks.")
+    rerun: str | None = Field(default=None, description="A command that runs this check again.")
+    expected_failure: bool = Field(default=False, description="It failed as the scenario's `expect` asks.")
 
 
 class RankVerdict(_Record):
@@ -71,9 +71,9 @@ class RankVerdict(_Record):
     rank: int
     world_size: int
     status: Status
-    backend: str | None = Field(None, description="The backend that this rank was seen to use.")
+    backend: str | None = Field(default=None, description="The backend that this rank was seen to use.")
     environment: dict[str, Value] = {}
-    faults: list[dict[str, Value]] = Field([], description="The faults that were injected into this job.")
+    faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected into this job.")
     checks: list[Check] = []
 
 
@@ -82,8 +82,10 @@ class JobResult(_Record):
 
     name: str
     status: Status
-    message: str = Field("", description="What the checks do not say: how `expect` came out, or why nothing ran.")
-    scenario: str | None = Field(None, description="The scenario file; null for `harness check`.")
+    message: str = Field(
+        default="", description="What the checks do not say: how `expect` came out, or why nothing ran."
+    )
+    scenario: str | None = Field(default=None, description="The scenario file; null for `harness check`.")
     world_size: int
     backend: str
     seed: int = 0
@@ -94,9 +96,9 @@ class JobResult(_Record):
     nodes: int = 1
     image: str | None = None
     allow_unverified: bool = False
-    faults: list[dict[str, Value]] = Field([], description="The faults that were injected.")
+    faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected.")
     seconds: float = 0
-    environment: dict[str, Value] = Field({}, description="Rank 0's.")
+    environment: dict[str, Value] = Field(default={}, description="Rank 0's.")
     checks: list[Check] = []
 
     def check(self, name: str) -> Check:
@@ -110,10 +112,11 @@ class Summary(_Record):
     schema_version: int = SCHEMA_VERSION
     status: Status
     exit_code: int
-    message: str = Field("", description="Why the run ended early, if it did.")
+    message: str = Field(default="", description="Why the run ended early, if it did.")
     harness_version: str = ""
-    started: str = Field("", description="ISO 8601, UTC.")
+    started: str = Field(default="", description="ISO 8601, UTC.")
     seconds: float = 0
+    merged: bool = Field(default=False, description="`harness report` made it from other results.")
     jobs: list[JobResult] = []
 
 
