@@ -5,18 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from harness.evidence.position import Position
 from harness.evidence.record import Record
 from harness.evidence.spec import Fault, RunSpec
 from harness.evidence.training import Step, Traits
-
-
-class Position(Record):
-    """Where a rank's main thread is, or was when it died."""
-
-    location: str | None = None  # file:line in the user's code
-    activity: str | None = None  # a collective's name, 'backward' or 'forward'
-    in_collective: bool = False  # `activity` is a collective
-    stack: str = ""
 
 
 class Pending(Record):
@@ -25,7 +17,6 @@ class Pending(Record):
     name: str
     group: str
     members: list[int]
-    sequence: int
     sizes: list[list[int]] = []
 
 
@@ -60,8 +51,7 @@ class Snapshot(Record):
     cpu_seconds: float
     position: Position
     can_wait: bool  # the main thread is in a call that waits for other ranks
-    pending: list[Pending] = []
-    issued: dict[str, int] = {}  # group -> the sequence number of its last collective
+    pending: list[Pending] = []  # read only once `progress` has stopped, since reading is slow
 
 
 class Ended(Record):
@@ -71,6 +61,7 @@ class Ended(Record):
     how: Literal["finished", "parked", "raised", "exited", "unable"]
     message: str = ""
     reason: str | None = None  # for 'unable': the harness cannot do its part here
+    hint: str | None = None
     position: Position | None = None
     final_weights: dict[str, int] = {}
     peak_memory: int | None = None  # bytes: CUDA's allocator peak, or resident memory
@@ -104,12 +95,15 @@ class RankEvidence:
     snapshot: Snapshot | None = None
     ended: Ended | None = None
     exited: Exited | None = None
+    frozen: bool = False  # it did not answer, and was aborted for its stack
     left_at: float | None = None  # when it ended or exited, on the judge's clock
 
     @property
     def done(self) -> bool:
         """It reached the end of its program, or the step limit."""
-        return self.ended is not None and self.ended.how in ("finished", "parked")
+        if self.ended is None:
+            return self.exited is not None and self.exited.code == 0  # through os._exit
+        return self.ended.how in ("finished", "parked")
 
     @property
     def gone(self) -> bool:
@@ -125,6 +119,7 @@ class Run:
     spec: RunSpec
     ranks: list[RankEvidence]
     outcome: Outcome = "complete"
+    timeout: float = 0
     lost_nodes: dict[int, str] = field(default_factory=dict)  # node -> what happened to it
 
     @property

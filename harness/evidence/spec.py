@@ -84,6 +84,7 @@ class Setting(Record):
     determinism: Determinism
     timeout: float
     folder: str
+    cwd: str = "/"  # the user's; locations below it are written relative to it
     env: dict[str, str] = {}
     nodes: int = 1
     start: Literal["auto", "fork", "spawn"] = "auto"

@@ -43,7 +43,6 @@ class Difference(Record):
     error: float
     reference: float
     own: float
-    product: float
 
 
 class Comparison(Record):
@@ -52,6 +51,7 @@ class Comparison(Record):
     gradients: dict[str, Difference] = {}
     missing: list[str] = []  # the reference has a gradient, and this rank none
     extra: list[str] = []
+    uncompared: list[str] = []  # of another shape, or not yet reduced
     exports: dict[str, Difference] = {}
     weights: dict[str, Difference] = {}  # only where the reference stored its weights
 
@@ -70,6 +70,11 @@ class Step(Record):
     optimizer: int = 0
     learning_rates: list[float] = []
     loss: float | None = None  # the sum of the scalars that backward was called on
+    backwards: int = 0
+    evaluations: int = 1  # of a closure
+    collectives: int = 0
+    optimizer_communicates: bool = False
+    ddp_synced: bool | None = None  # None: no forward pass went through a DDP wrapper
 
     tensors: dict[str, TensorInfo] = {}  # those first seen in this step...
     initial: dict[str, int] = {}  # ...and their digests before it
@@ -87,7 +92,7 @@ class Step(Record):
     rows: list[int] = []  # a digest for each sample that went into the model
     batches: list[Batch] = []
     elements: Elements | None = None
-    drew_random: bool = False  # between a forward pass and the step; only with `anchoring`
+    drew_random: bool = False  # between getting a batch and the step; only with `anchoring`
 
     seconds: float = 0  # since the step before, without the observer's own time
     waiting_seconds: float = 0  # the part of it spent waiting for other ranks
@@ -108,10 +113,11 @@ class Traits(Record):
     reduced_in: str | None = None  # a 16-bit dtype that carried the gradients between ranks
     batch_norm: list[str] = []
     dropout: bool = False  # it was switched off; only with `anchoring`
-    outside_ddp: list[str] = []  # trained, in a DDP model, but unknown to its reducer
     ddp: bool = False
-    ddp_forward: bool = False  # training went through the wrapper
-    nondeterministic_ops: list[str] = []
+    ddp_join: bool = False  # ranks may take different numbers of steps
+    added_after_wrap: list[str] = []
+    frozen_at_wrap: list[str] = []
+    loader_length: int | None = None  # batches in an epoch
     asked_for_cuda: bool = False
     mapped_cuda: bool = False
     own_processes: bool = False

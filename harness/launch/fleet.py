@@ -1,0 +1,73 @@
+"""What the runner needs of the machines that a job's ranks run on."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from harness.evidence.record import Record
+from harness.evidence.run import Event
+from harness.evidence.spec import Fault, RunSpec, Setting
+from harness.scenario.job import Job
+
+
+@dataclass(frozen=True)
+class Message:
+    rank: int
+    content: Event | bytes  # bytes are the rank's output
+
+
+class Hardware(Record):
+    """Of the poorest node."""
+
+    gpus: int
+    nccl: bool
+    torch_version: str
+
+
+class Fleet(Protocol):
+    """The nodes of one job. One run at a time: start, poll until it is over, stop."""
+
+    shares_files: bool  # what a script writes on one node, the others can read
+
+    def hardware(self, setting: Setting) -> Hardware: ...
+
+    def start(self, spec: RunSpec, setting: Setting) -> None: ...
+
+    def poll(self, timeout: float) -> list[Message]: ...
+
+    def inspect(self) -> None:
+        """Asks every rank for a Snapshot."""
+
+    def abort(self, ranks: list[int]) -> None:
+        """Makes ranks that do not answer dump their stack and die."""
+
+    def stop(self) -> list[Message]:
+        """Ends every process of the run, and returns what they had still to say."""
+
+    def lost_nodes(self) -> dict[int, str]:
+        """Node -> what happened to it, as in 'ran out of memory'. Called often, so it must be cheap."""
+
+    def inject(self, fault: Fault) -> None:
+        """Carries out a node fault."""
+
+    def free_bytes(self) -> int:
+        """In the scratch space of the fullest node."""
+
+    def share(self, folder: str) -> None:
+        """Makes a folder in node 0's scratch space appear in every node's."""
+
+
+class Launcher(Protocol):
+    def fleet(self, job: Job) -> AbstractContextManager[Fleet]:
+        """Raises Unverified if the job cannot run here. Leaving it clears the job's scratch space."""
+
+    def close(self) -> None: ...
+
+
+def node_of(rank: int, spec: RunSpec, setting: Setting) -> int:
+    return rank // ranks_per_node(spec, setting)
+
+
+def ranks_per_node(spec: RunSpec, setting: Setting) -> int:
+    """A run of one process uses node 0 alone."""
+    return max(1, spec.world_size // setting.nodes)

@@ -1,0 +1,71 @@
+"""Runs every node of a job on this machine, over loopback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness.errors import Unverified
+from harness.evidence.spec import NODE_FAULTS, Fault, RunSpec, Setting
+from harness.launch.fleet import Fleet, Hardware, Message
+from harness.launch.host import Host
+from harness.scenario.job import Job
+
+
+class LocalLauncher:
+    """Its node processes stay warm from job to job."""
+
+    def __init__(self) -> None:
+        self._host = Host()
+
+    @contextmanager
+    def fleet(self, job: Job) -> Iterator[Fleet]:
+        if job.image or any(fault.kind in NODE_FAULTS for fault in job.faults):
+            needs = f"the image {job.image}" if job.image else "its node faults"
+            raise Unverified("needs_docker", f"this job needs containers for {needs}", "Add --launcher docker.")
+        try:
+            yield _LocalFleet(self._host)
+        finally:
+            self._host.end_job()
+
+    def close(self) -> None:
+        self._host.close()
+
+
+class _LocalFleet:
+    shares_files = True
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def hardware(self, setting: Setting) -> Hardware:
+        whole = self._host.hardware(setting)
+        shared = setting.backend == "gloo"  # gloo ranks may share a GPU
+        return whole if shared else whole.model_copy(update={"gpus": whole.gpus // setting.nodes})
+
+    def start(self, spec: RunSpec, setting: Setting) -> None:
+        self._host.warm(spec, setting)
+        port = self._host.open_store(setting, "127.0.0.1")
+        self._host.start(spec, setting, range(spec.world_size), "127.0.0.1", port)
+
+    def poll(self, timeout: float) -> list[Message]:
+        return self._host.poll(timeout)
+
+    def inspect(self) -> None:
+        self._host.inspect()
+
+    def abort(self, ranks: list[int]) -> None:
+        self._host.abort(ranks)
+
+    def stop(self) -> list[Message]:
+        return self._host.stop()
+
+    def lost_nodes(self) -> dict[int, str]:
+        return {0: self._host.trouble} if self._host.trouble else {}
+
+    def inject(self, fault: Fault) -> None:
+        raise AssertionError("jobs with node faults get no local fleet")
+
+    def free_bytes(self) -> int:
+        return self._host.free_bytes()
+
+    def share(self, folder: str) -> None:
+        """Local nodes have one scratch space."""

@@ -1,0 +1,42 @@
+"""Tells ranks that wait for each other for ever from ranks that are slow."""
+
+from collections.abc import Sequence
+
+from harness.evidence.run import Pending, RankEvidence, Snapshot
+
+_BUSY_CPU_SECONDS = 0.02
+_SENDING = {"send", "send_object_list", "wait"}
+_RECEIVING = {"recv", "recv_object_list", "wait"}
+
+
+def is_blocked(before: Snapshot | None, now: Snapshot, spins: bool) -> bool:
+    """`spins`: waiting on CUDA keeps a core busy, so CPU time says nothing."""
+    if before is None or not now.can_wait or now.progress != before.progress:
+        return False
+    idle = spins or now.cpu_seconds - before.cpu_seconds < _BUSY_CPU_SECONDS
+    return idle and now.position == before.position
+
+
+def can_still_match(ranks: Sequence[RankEvidence]) -> bool:
+    """Whether any of the calls that blocked ranks wait in has all its partners, and may only be slow."""
+    waiting = {rank.rank: rank.snapshot for rank in ranks if rank.snapshot and not rank.gone}
+    first = {rank: _first_of_each_group(snapshot) for rank, snapshot in waiting.items()}
+    for calls in first.values():
+        for group, call in calls.items():
+            if all(_same_call(call, first.get(member, {}).get(group)) for member in call.members):
+                return True
+    # The flight recorder sees neither gloo's send and recv nor a group being set up.
+    unrecorded = {rank: snapshot.position.activity for rank, snapshot in waiting.items() if not snapshot.pending}
+    if len(unrecorded) == len(ranks) and not set(unrecorded.values()) & (_SENDING | _RECEIVING):
+        return True
+    senders = {rank for rank, activity in unrecorded.items() if activity in _SENDING}
+    receivers = {rank for rank, activity in unrecorded.items() if activity in _RECEIVING}
+    return bool(senders and receivers and len(senders | receivers) > 1)
+
+
+def _first_of_each_group(snapshot: Snapshot) -> dict[str, Pending]:
+    return {call.group: call for call in reversed(snapshot.pending)}
+
+
+def _same_call(call: Pending, other: Pending | None) -> bool:
+    return other is not None and call.name == other.name and (call.name != "all_reduce" or call.sizes == other.sizes)

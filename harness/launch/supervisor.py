@@ -1,0 +1,171 @@
+"""Watches one run to its end, and gathers its evidence. A rank's death is an ordinary event."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from harness.evidence.run import (
+    Ended,
+    Event,
+    Exited,
+    Injected,
+    Joined,
+    Observation,
+    Outcome,
+    RankEvidence,
+    Run,
+    Snapshot,
+    Started,
+)
+from harness.evidence.spec import NODE_FAULTS, RunSpec, Setting
+from harness.evidence.training import Step, Traits
+from harness.launch import stall
+from harness.launch.fleet import Fleet, Message, node_of
+
+_INSPECT_EVERY = 0.5  # seconds of quiet
+_BLOCKED_SNAPSHOTS = 4  # in a row on every rank, before a deadlock is called
+_LAST_WORDS_SECONDS = 2.0
+_START_SECONDS = 300  # a spawned rank imports torch before its clock starts
+
+
+class Supervisor:
+    def __init__(
+        self,
+        fleet: Fleet,
+        spec: RunSpec,
+        setting: Setting,
+        on_output: Callable[[int, bytes], None],
+        on_step: Callable[[int], None],
+    ) -> None:
+        self._fleet, self._setting = fleet, setting
+        self._on_output, self._on_step = on_output, on_step
+        ranks = [RankEvidence(rank, node_of(rank, spec, setting)) for rank in range(spec.world_size)]
+        self._run = Run(spec, ranks, timeout=setting.timeout)
+        self._blocked = [0] * spec.world_size
+        self._answered_at = [0.0] * spec.world_size
+        self._progress_at = self._inspected_at = 0.0
+
+    def run(self) -> Run:
+        try:
+            self._fleet.start(self._run.spec, self._setting)
+            self._progress_at = time.monotonic()
+            while (outcome := self._outcome()) is None:
+                self._take(self._fleet.poll(0.1))
+                self._inspect_if_quiet()
+            self._run.outcome = outcome
+            if outcome != "complete":
+                self._hear_last_words()
+        finally:
+            self._take(self._fleet.stop())
+        return self._run
+
+    def _outcome(self) -> Outcome | None:
+        ranks = self._run.ranks
+        if any(_has_crashed(rank) for rank in ranks):
+            return "crashed"
+        if all(_is_over(rank) for rank in ranks):
+            return "complete"
+        if self._fleet.lost_nodes():
+            return "node_lost"
+        running = [rank for rank in ranks if not rank.gone]
+        stuck = running and all(self._blocked[rank.rank] >= _BLOCKED_SNAPSHOTS for rank in running)
+        if stuck and not stall.can_still_match(ranks):
+            # Waiting for a rank that the harness parked is the harness's doing.
+            parked = [rank for rank in ranks if rank.ended and rank.ended.how == "parked"]
+            return "complete" if parked and len(parked) + len(running) == len(ranks) else "deadlocked"
+        limit = self._setting.timeout if all(rank.environment for rank in ranks) else _START_SECONDS
+        if time.monotonic() - self._progress_at > limit and self._had_time_to_answer(running):
+            return "timed_out"
+        return None
+
+    def _had_time_to_answer(self, running: list[RankEvidence]) -> bool:
+        """Batches and collectives show only in snapshots, so a timeout needs some that are new enough."""
+        due = self._progress_at + self._setting.timeout
+        return time.monotonic() > due + _LAST_WORDS_SECONDS or all(self._answered_at[r.rank] > due for r in running)
+
+    def _inspect_if_quiet(self) -> None:
+        now = time.monotonic()
+        if now - max(self._progress_at, self._inspected_at) > _INSPECT_EVERY:
+            self._inspected_at = now
+            self._fleet.inspect()
+
+    def _hear_last_words(self) -> None:
+        """Learns where every rank is. One that cannot say, because it is frozen, is made to dump its stack."""
+        self._run.lost_nodes = self._fleet.lost_nodes()
+        self._wait_until(lambda: not self._running(), 0.2)  # the peers of a dead rank fail by themselves
+        asked_at = time.monotonic()
+        self._fleet.inspect()
+
+        def silent() -> list[int]:
+            return [rank.rank for rank in self._running() if self._answered_at[rank.rank] < asked_at]
+
+        self._wait_until(lambda: not silent(), _LAST_WORDS_SECONDS)
+        if frozen := silent():
+            for rank in frozen:
+                self._run.ranks[rank].frozen = True
+            self._fleet.abort(frozen)
+            self._wait_until(lambda: not silent(), _LAST_WORDS_SECONDS)
+        self._run.lost_nodes = self._fleet.lost_nodes()
+        if self._run.lost_nodes:
+            self._run.outcome = "node_lost"
+
+    def _running(self) -> list[RankEvidence]:
+        return [rank for rank in self._run.ranks if not rank.gone and rank.node not in self._run.lost_nodes]
+
+    def _wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            self._take(self._fleet.poll(0.02))
+
+    def _take(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            if isinstance(message.content, bytes):
+                self._on_output(message.rank, message.content)
+            elif isinstance(message.content, Snapshot):
+                self._take_snapshot(self._run.ranks[message.rank], message.content)
+            else:
+                self._take_event(self._run.ranks[message.rank], message.content)
+
+    def _take_snapshot(self, rank: RankEvidence, snapshot: Snapshot) -> None:
+        blocked = stall.is_blocked(rank.snapshot, snapshot, spins=self._setting.device == "cuda")
+        self._blocked[rank.rank] = self._blocked[rank.rank] + 1 if blocked else 0
+        self._answered_at[rank.rank] = time.monotonic()
+        if snapshot.progress != (rank.snapshot.progress if rank.snapshot else 0):
+            self._progress_at = time.monotonic()
+        rank.snapshot = snapshot
+
+    def _take_event(self, rank: RankEvidence, event: Event) -> None:
+        self._progress_at = time.monotonic()
+        self._blocked[rank.rank] = 0
+        match event:
+            case Step():
+                rank.steps.append(event)
+                self._on_step(event.number)
+            case Observation():
+                rank.observations.append(event.value)
+            case Traits():
+                rank.traits = event
+            case Started():
+                rank.environment = event.environment
+            case Joined():
+                rank.joined = event
+            case Injected():
+                rank.injected.append(event.fault)
+                if event.fault.kind in NODE_FAULTS:
+                    self._fleet.inject(event.fault)
+            case Ended():
+                rank.ended = event
+            case Exited():
+                rank.exited = event
+        if rank.gone and rank.left_at is None:
+            rank.left_at = self._progress_at
+
+
+def _has_crashed(rank: RankEvidence) -> bool:
+    if rank.ended and not rank.done:
+        return True
+    return rank.exited is not None and rank.exited.code != 0
+
+
+def _is_over(rank: RankEvidence) -> bool:
+    """A script that has finished must also exit; one that hangs on its way out would hang under torchrun."""
+    return rank.exited is not None or (rank.ended is not None and rank.ended.how == "parked")

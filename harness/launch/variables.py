@@ -1,0 +1,68 @@
+"""The environment variables of node processes and of ranks."""
+
+import os
+import sys
+
+from harness.evidence.spec import RunSpec, Setting, Training
+from harness.launch.fleet import node_of, ranks_per_node
+
+_HASH_SEEDS = ("1", "2")
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def node_variables(setting: Setting, hash_seed: str) -> dict[str, str]:
+    """Those that are read when Python starts or torch is imported."""
+    return {"OMP_NUM_THREADS": "1", **os.environ, **setting.env, "PYTHONHASHSEED": hash_seed}
+
+
+def hash_seed(spec: RunSpec | None, setting: Setting, rank: int = 0) -> str:
+    """Forks share the string hash seed, which hides set-order faults, so a user's ranks alternate between two."""
+    pinned = setting.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
+    if pinned.isdigit():
+        return pinned
+    if spec and isinstance(spec.program, Training) and spec.program.users:
+        return _HASH_SEEDS[(rank + spec.program.swap_hash_seeds) % 2]
+    return _HASH_SEEDS[0]
+
+
+def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, port: int) -> dict[str, str]:
+    """What torchrun would set, and what makes frameworks join the job instead of training alone."""
+    per_node = ranks_per_node(spec, setting)
+    nodes = spec.world_size // per_node
+    accelerator = "cpu" if setting.device == "cpu" else "cuda"
+    frameworks = {
+        f"{prefix}_{key}": value
+        for prefix in ("PL_TRAINER", "LT")
+        for key, value in {"ACCELERATOR": accelerator, "STRATEGY": "ddp", "DEVICES": per_node, "NUM_NODES": nodes}.items()
+    }
+    defaults: dict[str, object] = {**frameworks, "LT_CLI_USED": 1, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    if setting.device == "cpu":
+        defaults |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    if address == "127.0.0.1":
+        defaults |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+    torchrun = {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "LOCAL_RANK": rank % per_node,
+        "GROUP_RANK": node_of(rank, spec, setting),
+        "WORLD_SIZE": spec.world_size,
+        "ROLE_WORLD_SIZE": spec.world_size,
+        "LOCAL_WORLD_SIZE": per_node,
+        "GROUP_WORLD_SIZE": nodes,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": "harness",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    merged = {**defaults, **setting.env, **torchrun, "HARNESS_SEED": setting.seed}
+    return {name: str(value) for name, value in merged.items()}
+
+
+def gpus_of_local_node(setting: Setting, node: int, per_node: int) -> str:
+    """CUDA_VISIBLE_DEVICES for one of several nodes on one machine, so that LOCAL_RANK finds its own GPU."""
+    visible = setting.env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    names = visible.split(",") if visible else [str(index) for index in range(per_node * setting.nodes)]
+    return ",".join(names[node * per_node : (node + 1) * per_node])
