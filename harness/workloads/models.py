@@ -22,6 +22,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _convolution(channels_in: int, channels_out: int) -> nn.Conv2d:
+    # No bias: CPU kernels sum its gradient over all pixels in one run, and the rounding grows with the batch.
+    return nn.Conv2d(channels_in, channels_out, 3, padding=1, bias=False)
+
+
 class FeedForward(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -73,8 +78,8 @@ class TransformerBlock(nn.Module):
 class ConvBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(channels, channels, 3, padding=1)
-        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+        self.first = _convolution(channels, channels)
+        self.second = _convolution(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return x.add(self.second(F.gelu(self.first(x))))
@@ -104,14 +109,16 @@ class ConvNet(nn.Module):
         super().__init__()
         self.memory_format = torch.channels_last if size.memory_format == "channels_last" else torch.contiguous_format
         self.crop: nn.Module = nn.Identity()  # Where a spatial rank takes its rows.
-        self.stem = nn.Conv2d(COLORS, size.width, 3, padding=1)
+        self.stem = _convolution(COLORS, size.width)
         self.blocks = nn.Sequential(*(ConvBlock(size.width) for _ in range(size.depth)))
         self.pool: nn.Module = MeanPool()
         self.head = nn.Linear(size.width, CLASSES)
 
     def forward(self, images: Tensor) -> Tensor:
         rows = self.crop(images).contiguous(memory_format=self.memory_format)
-        logits: Tensor = self.head(self.pool(self.blocks(widened(self.stem(rows)))))
+        features = self.blocks(widened(self.stem(rows)))
+        # The activation makes the gradient differ from pixel to pixel, so a row sent to the wrong place shows.
+        logits: Tensor = self.head(self.pool(F.gelu(features)))
         return logits
 
 
@@ -125,7 +132,9 @@ class Transformer(nn.Module):
         self.head = nn.Linear(size.width, VOCABULARY)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.norm(self.blocks(self.embedding(tokens) + self.positions)))
+        hidden = self.norm(self.blocks(self.embedding(tokens) + self.positions))
+        # One row a token. Linear would return a view of that anyway, which FSDP2 warns about.
+        logits: Tensor = self.head(hidden.flatten(0, 1))
         return logits
 
 
@@ -135,5 +144,5 @@ MODELS: dict[str, type[Model]] = {"mlp": MLP, "convnet": ConvNet, "transformer":
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean cross-entropy, without NLLLoss, which strict determinism may refuse on CUDA."""
-    chosen = labels.unsqueeze(-1) == torch.arange(logits.shape[-1], device=logits.device)
+    chosen = labels.reshape(-1, 1) == torch.arange(logits.shape[-1], device=logits.device)
     return -(widened(logits).log_softmax(-1) * chosen).sum(-1).mean()
