@@ -7,6 +7,8 @@ from harness.checks.base import Definition
 
 # To add a check, name its module here. The module defines CHECK.
 _MODULES: tuple[str, ...] = (
+    "all_reduce",
+    "collectives",
 )
 
 CHECKS: dict[str, Definition[Any]] = {
