@@ -86,7 +86,7 @@ def reductions(rank):
     return {
         "numbers": [sync_reduce(rank + 1, op) for op in ("sum", "mean", "AVG", "min", dist.ReduceOp.MAX)],
         "huge": sync_reduce(2**70 + rank),
-        "mixed_numbers": sync_reduce([0, 0.5, np.float32(0.25), torch.tensor(1)][rank]) == 1.75,
+        "mixed_numbers": float(sync_reduce([0, 0.5, np.float32(0.25), torch.tensor(1)][rank])) == 1.75,
         "mixed_tensors": sync_reduce(torch.ones(2, dtype=torch.int32 if rank else torch.float32)).tolist(),
         "int8_sum": plain(sync_reduce(torch.tensor([100, -100], dtype=torch.int8))),
         "int64_sum": plain(sync_reduce(torch.tensor([2**60 + rank]))),

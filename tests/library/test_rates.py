@@ -61,8 +61,8 @@ def test_properties(steps, world, window):
     whole, recent = Throughput(1e6, world, window), Throughput(1e6, world, window)
     for update in history:
         whole.update(**update)
-        with pytest.raises(ValueError, match="samples to increase"):
-            whole.update(**{**update, "time": update["time"] + 1, "samples": update["batches"]})
+        with pytest.raises(ValueError, match="lengths to increase|greater or equal than samples"):
+            whole.update(**{**update, **{name: update[name] + 1 for name in ("time", "batches", "samples")}})
     for update in history[-window:]:
         recent.update(**update)
 
