@@ -1,0 +1,24 @@
+#!/bin/sh
+# Runs the harness as the owner of the mounted folder, so that the results are theirs. `--user` overrides that.
+set -eu
+
+case "${1-}" in
+    harness | torchrun | python | python3 | sh | bash) ;;
+    *) set -- harness "$@" ;;
+esac
+
+# torch asks for the user's name and writes caches, and the user may be unknown to the image.
+export USER="${USER:-harness}"
+
+if [ "$(id -u):$(id -g)" != 0:65534 ]; then
+    [ -w "${HOME-}" ] || HOME=$(mktemp -d)
+    export HOME
+    exec "$@"
+fi
+
+user=$(stat -c %u .)
+group=$(stat -c %g .)
+HOME=$(mktemp -d)
+export HOME
+chown "$user:$group" "$HOME"
+exec setpriv --reuid "$user" --regid "$group" --keep-groups --inh-caps=-all --bounding-set=-all --no-new-privs "$@"
