@@ -47,7 +47,7 @@ def set_determinism(mode: str | Determinism) -> None:
     wanted = mode if isinstance(mode, Determinism) else Determinism(mode)
     repeatable = wanted.mode in ("strict", "warn")
 
-    variables = {}
+    variables: dict[str, str] = {}
     if repeatable:
         # Horovod fuses whichever tensors are ready, so the order of its sums depends on timing.
         variables.update(CUBLAS_WORKSPACE_CONFIG=wanted.cublas_workspace, HOROVOD_FUSION_THRESHOLD="0")

@@ -18,7 +18,7 @@ Swap = Callable[[Tensor, dist.ProcessGroup], Tensor]
 def with_halo(band: Tensor, group: dist.ProcessGroup, way: Halo) -> Tensor:
     """`band` with one row of each neighbor added, in the same memory format. Gradients flow back to the neighbors."""
     borders = torch.stack([band[:, :, :1], band[:, :, -1:]])
-    above, below = _Exchange.apply(borders, group, _SWAPS[way])
+    above, below = _Exchange.apply(borders, group, _SWAPS[way])  # type: ignore[no-untyped-call]
     memory_format = torch.contiguous_format if band.is_contiguous() else torch.channels_last
     return torch.cat([above, band, below], _ROWS).contiguous(memory_format=memory_format)
 

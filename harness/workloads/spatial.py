@@ -67,7 +67,7 @@ class _MeanOfBands(nn.Module):
         self.group = group
 
     def forward(self, band: Tensor) -> Tensor:
-        total: Tensor = _SumOverRanks.apply(band.mean((2, 3)), self.group)
+        total: Tensor = _SumOverRanks.apply(band.mean((2, 3)), self.group)  # type: ignore[no-untyped-call]
         return total / self.group.size()
 
 
@@ -81,4 +81,4 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(gradient, ctx.group), None
+        return _SumOverRanks.apply(gradient, ctx.group), None  # type: ignore[no-untyped-call]

@@ -29,7 +29,11 @@ def test_a_worked_example():
         throughput.update(**update)
     rates = {"batches_per_sec": 0.5, "samples_per_sec": 2, "items_per_sec": 4, "flops_per_sec": 10}
     assert throughput.compute() == {
-        **{"time": 13, "batches": 3, "samples": 12, "lengths": 24, "device|mfu": 0.1},
+        "time": 13,
+        "batches": 3,
+        "samples": 12,
+        "lengths": 24,
+        "device|mfu": 0.1,
         **{f"device|{name}": rate for name, rate in rates.items()},
         **{name: 2 * rate for name, rate in rates.items()},
     }
@@ -61,7 +65,7 @@ def test_properties(steps, world, window):
     whole, recent = Throughput(1e6, world, window), Throughput(1e6, world, window)
     for update in history:
         whole.update(**update)
-        with pytest.raises(ValueError, match="lengths to increase|greater or equal than samples"):
+        with pytest.raises(ValueError, match=r"lengths to increase|greater or equal than samples"):
             whole.update(**{**update, **{name: update[name] + 1 for name in ("time", "batches", "samples")}})
     for update in history[-window:]:
         recent.update(**update)
