@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs when it runs, so that `--help` answers at once."""
 
+import os
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
@@ -67,7 +68,13 @@ def _with_command(arguments: list[str]) -> list[str]:
     takes_path = first.startswith("--") and first not in ("--help", "--version")
     if first in (".", "..") or any(_is_path(word) for word in (arguments if takes_path else [first])):
         return ["run", *arguments]
+    if first not in _commands() and os.path.isdir(first):
+        raise UsageError(f"{first} is no command; to run the scenarios in that folder, use: harness run {first}")
     return arguments
+
+
+def _commands() -> set[str]:
+    return {command.name or getattr(command.callback, "__name__", "") for command in app.registered_commands}
 
 
 def _is_path(word: str) -> bool:
@@ -200,10 +207,16 @@ def init(
 
 @app.command()
 def doctor() -> None:
-    """Say what this machine can run, and how to mend what it cannot."""
-    from harness.doctor import main
+    """Say what this machine can run, and how to mend what it cannot.
 
-    raise typer.Exit(main())
+    Exits 1 if it finds a problem. Having no GPU or no Docker is not one.
+    """
+    from harness.cli.streams import plain
+    from harness.doctor import diagnose, examine, render
+
+    diagnoses = diagnose(examine())
+    print(plain(render(diagnoses)))
+    raise typer.Exit(any(diagnosis.state == "PROBLEM" for diagnosis in diagnoses))
 
 
 @app.command()

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import re
+import sys
 import unicodedata
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -80,6 +81,7 @@ def _label(node: Node) -> str:
 
 def _folder_name(words: list[str]) -> str:
     text = unicodedata.normalize("NFC", "-".join(word.strip() for word in words))
+    text = text.encode(encoding := sys.getfilesystemencoding(), "replace").decode(encoding)  # an ASCII locale
     name = re.sub(r"[^\w.+-]+", "_", text).lstrip(".-").rstrip(".") or "job"
     if len(name.encode()) > _LONGEST_NAME:
         digest = hashlib.sha256(name.encode()).hexdigest()[:8]

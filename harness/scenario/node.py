@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -114,7 +115,7 @@ def quoted(text: str) -> str:
 def suggestion(word: str, known: Iterable[str], noun: str = "choices") -> str:
     """The tail of a message about an unknown word: the nearest known one, or else all of them."""
     spellings = {canonical(choice): choice for choice in known}
-    if nearest := difflib.get_close_matches(canonical(word[:200]), spellings, n=1):
+    if nearest := difflib.get_close_matches(canonical(unicodedata.normalize("NFKC", word[:200])), spellings, n=1):
         return f"; did you mean {spellings[nearest[0]]!r}?"
     choices = list(spellings.values())
     if not choices:

@@ -24,6 +24,8 @@ _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]+")
 _LONGEST_NUMBER = 100
+_NO_BREAK_SPACE = "found a no-break space (U+00A0); use ordinary spaces, or quote the text"
+_CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
 
@@ -68,7 +70,9 @@ def _syntax_problem(error: yaml.MarkedYAMLError, line: str) -> str:
     if "'\\t'" in (error.problem or "") or line.lstrip(" ").startswith("\t"):
         return "found a tab, which YAML does not allow here; use spaces"
     if "\xa0" in line:
-        return "found a no-break space (U+00A0); use ordinary spaces"
+        return _NO_BREAK_SPACE
+    if line.lstrip().startswith("```"):
+        return "found a Markdown code fence; remove the lines with ```"
     problem = f"not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}"
     if "mapping values are not allowed" in problem:
         return f"{problem}; check the indentation, put a space after each key's colon, and quote text that holds ': '"
@@ -89,6 +93,14 @@ def _plain_scalar(text: str) -> bool | int | float | str | None:
     if _FLOAT.fullmatch(text):
         return float(text)
     return _BOOLEANS.get(text.lower(), text)
+
+
+def _refuse_typography(unquoted: str, where: str) -> None:
+    """Text from a web page or a word processor looks like YAML, but reads as one long word."""
+    if "\xa0" in unquoted:
+        raise UsageError(f"{where}: {_NO_BREAK_SPACE}")
+    if unquoted.startswith(_CURLY_QUOTES):
+        raise UsageError(f"{where}: {quoted(unquoted)} starts with a curly quote; use straight quotes")
 
 
 class _Builder:
@@ -123,6 +135,8 @@ class _Builder:
             raise UsageError(f"{where}: a scenario is plain data; remove the tag {quoted(str(tag))}, or quote the text")
         if isinstance(event, yaml.ScalarEvent):
             text = checked_text(event.value, where)
+            if not event.style:
+                _refuse_typography(text, where)
             is_text = bool(event.style) if tag is None else tag in ("!", _TAG + "str")
             node = Node(where, text if is_text else _plain_scalar(text), text)
         elif isinstance(event, yaml.SequenceStartEvent):

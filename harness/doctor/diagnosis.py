@@ -1,0 +1,154 @@
+"""Judges the facts. A GPU or an engine that is simply not there is no problem; one that is broken is."""
+
+import platform
+import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.doctor.examination import Answer, Machine
+from harness.wording import count, listing, size
+
+_OLDEST_TORCH = (2, 9)
+_LEAST_SHARED_MEMORY = 256 << 20  # Docker's default of 64 MiB fails NCCL and loader workers
+_LEAST_SCRATCH = 256 << 20
+_LEAST_OPEN_FILES = 256
+_INSTALL = f"{sys.executable} -m pip install"
+_CUDA_BUILD = "Install a CUDA build of torch that suits the driver (see `nvidia-smi`) and the GPU."
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    subject: str
+    state: Literal["ok", "absent", "PROBLEM"]
+    text: str
+    remedy: str = ""
+
+
+def diagnose(machine: Machine) -> list[Diagnosis]:
+    found = [_torch(machine.torch)]
+    if "version" in machine.torch.facts:
+        found += [_gloo(machine.torch), gpus := _gpus(machine), _nccl(machine.torch, gpus)]
+    return [*found, _shared_memory(machine), _open_files(machine), _scratch(machine), _docker(machine)]
+
+
+def render(diagnoses: Sequence[Diagnosis]) -> str:
+    lines = []
+    for diagnosis in diagnoses:
+        lines.append(f"{diagnosis.state:9}{diagnosis.subject:15}{diagnosis.text}")
+        if diagnosis.remedy:
+            lines.append(f"{'':24}{diagnosis.remedy}")
+    problems = [diagnosis.subject for diagnosis in diagnoses if diagnosis.state == "PROBLEM"]
+    verdict = f"{count(len(problems), 'problem')}: {listing(problems, 8)}." if problems else "No problem found."
+    return "\n".join([*lines, "", verdict])
+
+
+def _torch(answer: Answer) -> Diagnosis:
+    version = answer.facts.get("version")
+    if version is None:
+        remedy = f"Install it again: {_INSTALL} --force-reinstall torch"
+        return Diagnosis("torch", "PROBLEM", f"does not import: {answer.failure or 'it ended the process'}", remedy)
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        return Diagnosis("torch", "PROBLEM", f"{version} is older than {oldest}", f"{_INSTALL} 'torch>={oldest}'")
+    return Diagnosis("torch", "ok", f"{version}, built for {_build(answer)}, on Python {platform.python_version()}")
+
+
+def _build(answer: Answer) -> str:
+    cuda, hip = answer.facts.get("cuda"), answer.facts.get("hip")
+    return f"CUDA {cuda}" if cuda else f"ROCm {hip}" if hip else "the CPU"
+
+
+def _gloo(answer: Answer) -> Diagnosis:
+    sums = answer.facts.get("gloo_sums", ())
+    reinstall = f"Install an official build: {_INSTALL} --force-reinstall torch"
+    if sums == [3, 3]:
+        return Diagnosis("gloo", "ok", "two ranks reduced a tensor over loopback")
+    if sums is None:
+        return Diagnosis("gloo", "PROBLEM", "this torch was built without it", reinstall)
+    if sums:
+        return Diagnosis("gloo", "PROBLEM", f"two ranks added 1 and 2, and got {listing(sums)}", reinstall)
+    cause = answer.facts.get("gloo_error") or answer.failure
+    remedy = "Check that the loopback interface is up, and that no firewall or sandbox blocks it."
+    return Diagnosis("gloo", "PROBLEM", f"two ranks could not reduce a tensor: {cause}", remedy)
+
+
+def _gpus(machine: Machine) -> Diagnosis:
+    facts = machine.torch.facts
+    names = ", ".join(f"{number} x {name}" for name, number in Counter(facts.get("gpus", ())).items())
+    if "gpu_sums" not in facts:
+        if not {"gloo_sums", "gloo_error"} & facts.keys():
+            return Diagnosis("GPUs", "absent", "not probed, since gloo ended the probe")
+        return Diagnosis("GPUs", "PROBLEM", f"{names or 'asking for them'}: {machine.torch.failure}", _CUDA_BUILD)
+    if any(total != 3 for total in facts["gpu_sums"]):
+        text = f"{names}: three ones added up to {listing(facts['gpu_sums'], 16)}"
+        return Diagnosis("GPUs", "PROBLEM", text, "Look for errors in `nvidia-smi -q`, and replace the faulty GPU.")
+    if names:
+        return Diagnosis("GPUs", "ok", names)
+    if not machine.nvidia_devices:
+        remedy = "Jobs on nccl or cuda will be unverified. In a container, pass `--gpus all` to have the host's."
+        return Diagnosis("GPUs", "absent", "none found", remedy)
+    shown = f"the driver shows {count(machine.nvidia_devices, 'GPU')}"
+    if machine.visible_devices is not None and facts.get("cuda"):
+        text = f"{shown}, but torch sees none with CUDA_VISIBLE_DEVICES={machine.visible_devices!r}"
+        state: Literal["absent", "PROBLEM"] = "absent" if machine.visible_devices in ("", "-1") else "PROBLEM"
+        return Diagnosis("GPUs", state, text, "To use them, unset that variable or correct it.")
+    text = f"{shown}, but this torch, built for {_build(machine.torch)}, sees none"
+    return Diagnosis("GPUs", "PROBLEM", text, _CUDA_BUILD)
+
+
+def _nccl(answer: Answer, gpus: Diagnosis) -> Diagnosis:
+    built_in = answer.facts.get("nccl")
+    if gpus.state != "ok":
+        return Diagnosis("nccl", "absent", "needs a GPU for each rank" + ("" if built_in else ", and a CUDA build"))
+    if not built_in:
+        return Diagnosis("nccl", "PROBLEM", "this torch was built without it", "Install an official build for Linux.")
+    ranks = count(len(answer.facts["gpus"]), "rank")
+    return Diagnosis("nccl", "ok", f"built in, for up to {ranks} here; a scenario with `backend: nccl` tests it")
+
+
+def _shared_memory(machine: Machine) -> Diagnosis:
+    free = machine.shared_memory
+    if free is None:
+        return Diagnosis("shared memory", "absent", "this system has no /dev/shm to measure")
+    if free >= _LEAST_SHARED_MEMORY:
+        return Diagnosis("shared memory", "ok", f"{size(free)} free in /dev/shm")
+    text = f"only {size(free)} can be written to /dev/shm; loader workers and NCCL need more"
+    remedy = "Start the container with `--shm-size 1g` (`shm_size` in compose), or clear /dev/shm."
+    return Diagnosis("shared memory", "PROBLEM", text, remedy)
+
+
+def _open_files(machine: Machine) -> Diagnosis:
+    limit = machine.open_files
+    if limit is None or limit >= _LEAST_OPEN_FILES:
+        return Diagnosis("open files", "ok", f"up to {limit:,}" if limit else "no limit")
+    remedy = "Raise the hard limit: `ulimit -n 4096` as root, or `--ulimit nofile=4096` for a container."
+    return Diagnosis("open files", "PROBLEM", f"a limit of {limit} is too low for more than a few ranks", remedy)
+
+
+def _scratch(machine: Machine) -> Diagnosis:
+    remedy = "Point TMPDIR at a writable folder with room; `parity` stores gradients there."
+    if machine.scratch is None:
+        return Diagnosis("scratch space", "PROBLEM", "no temporary folder can be written", remedy)
+    text = f"{size(machine.scratch_bytes)} free in {machine.scratch}"
+    if machine.scratch_bytes < _LEAST_SCRATCH:
+        return Diagnosis("scratch space", "PROBLEM", f"only {text}", remedy)
+    return Diagnosis("scratch space", "ok", text)
+
+
+def _docker(machine: Machine) -> Diagnosis:
+    facts, failure = machine.docker.facts, machine.docker.failure or ""
+    if "version" in facts:
+        if machine.nvidia_devices and "nvidia" not in facts["runtimes"]:
+            remedy = "For GPUs in containers, install the NVIDIA Container Toolkit."
+            return Diagnosis("Docker", "ok", f"engine {facts['version']}, which lists no nvidia runtime", remedy)
+        return Diagnosis("Docker", "ok", f"engine {facts['version']}")
+    needed = "Only `--launcher docker` and compose need it."
+    if re.search("FileNotFoundError|ConnectionRefusedError|Connection refused", failure):
+        return Diagnosis("Docker", "absent", "no engine answers", f"{needed} Start one, or set DOCKER_HOST.")
+    if "PermissionError" in failure:
+        remedy = f"{needed} Join the group `docker` and log in again, or use a rootless engine."
+        return Diagnosis("Docker", "absent", "you may not use the engine's socket", remedy)
+    return Diagnosis("Docker", "PROBLEM", failure, f"{needed} Check DOCKER_HOST, and that `docker info` works.")
