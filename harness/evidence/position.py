@@ -12,6 +12,7 @@ from harness.evidence.record import Record
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _WORKLOADS = _PACKAGE + "workloads" + os.sep
+_UNSEEN = tuple(f"{_PACKAGE}rank{os.sep}{name}" for name in ("observer", "patching", "groups", "cpu_for_cuda", "links"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _C10D = "torch/distributed/distributed_c10d.py"
 _ACTIVITIES = (
@@ -41,7 +42,7 @@ class Locator:
     def locate(self, frames: Sequence[FrameSummary]) -> Position:
         """`frames` is outermost first."""
         frames = _from_program_start(frames)
-        users = [index for index, frame in enumerate(frames) if _is_users(frame.filename)]
+        users = [index for index, frame in enumerate(frames) if is_users(frame.filename)]
         start = users[-1] if users else 0
         below = frames[start:]
         collective = next(filter(None, map(_collective, below)), None)
@@ -51,7 +52,7 @@ class Locator:
         shown = [
             FrameSummary(self.display(frame.filename), frame.lineno, frame.name, line=frame.line)
             for frame in frames
-            if not frame.filename.startswith(_PACKAGE + "rank" + os.sep + "observer")
+            if not frame.filename.startswith(_UNSEEN) and not frame.filename.endswith("_dynamo/eval_frame.py")
         ]
         return Position(
             location=f"{self.display(frames[start].filename)}:{frames[start].lineno}" if users else None,
@@ -66,6 +67,10 @@ class Locator:
         found = _DUMPED_FRAME.findall(threads[-1])
         frames = [FrameSummary(_unescape(file), int(line), name) for file, line, name in reversed(found)]
         return self.locate(frames) if frames else None
+
+    def tidy(self, message: str) -> str:
+        """With the user's own paths in place of the view's."""
+        return message.replace(self.view_root, "") if self.view_root else message
 
     def display(self, filename: str) -> str:
         if self.view_root and filename.startswith(self.view_root + os.sep):
@@ -85,7 +90,7 @@ def _from_program_start(frames: Sequence[FrameSummary]) -> Sequence[FrameSummary
     return frames
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     if filename.startswith(_PACKAGE):
         return filename.startswith(_WORKLOADS)
     installed = "/site-packages/" in filename or "/dist-packages/" in filename

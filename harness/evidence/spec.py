@@ -36,14 +36,13 @@ class Probe(Record):
 class Anchoring(Record):
     """How a run takes part in `parity`. Dropout is off in all of them."""
 
-    role: Literal["store", "follow"]  # store the reference, or compare with it and take its gradients
+    role: Literal["store", "follow", "watch"]  # follow: compare with what was stored, and then take its place
     folder: str = "anchors"  # in the job's scratch space
     store_weights: bool = False
-    follow_weights: bool = False  # also take the reference's weights, after comparing them
     autocast: bool = True
     batch_factor: int = 1  # a loader's batch is this many of the script's batches...
     repeat_batch: bool = False  # ...or its one batch this many times
-    perturbation: float = 0  # relative change to the weights while gradients are computed
+    perturbation: float = 0  # rounding units by which the weights are changed while gradients are computed
     perturbation_seed: int = 0
 
 

@@ -53,7 +53,8 @@ class Comparison(Record):
     extra: list[str] = []
     uncompared: list[str] = []  # of another shape, or not yet reduced
     exports: dict[str, Difference] = {}
-    weights: dict[str, Difference] = {}  # only where the reference stored its weights
+    initial: dict[str, Difference] = {}  # these two only where the reference stored its weights
+    weights: dict[str, Difference] = {}
 
 
 class State(Record):
@@ -70,7 +71,6 @@ class Step(Record):
     optimizer: int = 0
     learning_rates: list[float] = []
     loss: float | None = None  # the sum of the scalars that backward was called on
-    backwards: int = 0
     evaluations: int = 1  # of a closure
     collectives: int = 0
     optimizer_communicates: bool = False
@@ -79,20 +79,20 @@ class Step(Record):
     tensors: dict[str, TensorInfo] = {}  # those first seen in this step...
     initial: dict[str, int] = {}  # ...and their digests before it
     weights: dict[str, int] = {}
+    settled: dict[str, int] = {}  # weights that a collective changed between the last step and this one
     buffers: dict[str, int] = {}
     gradient_norms: dict[str, float] = {}
     unclipped_norms: dict[str, float] = {}
     nonfinite_gradients: list[str] = []
     nonfinite_weights: list[str] = []
     nonfinite_local: list[str] = []  # before any reduction; only with `trace_nonfinite`
-    nonfinite_input: bool = False
     skipped: int = 0  # steps that GradScaler skipped since the last one
 
     samples: int = 0
     rows: list[int] = []  # a digest for each sample that went into the model
     batches: list[Batch] = []
     elements: Elements | None = None
-    drew_random: bool = False  # between getting a batch and the step; only with `anchoring`
+    drew: dict[str, int] = {}  # generator -> its state after the draws; only with `anchoring` or `record_state`
 
     seconds: float = 0  # since the step before, without the observer's own time
     waiting_seconds: float = 0  # the part of it spent waiting for other ranks
@@ -110,15 +110,15 @@ class Traits(Record):
     data_rank: int | None = None  # ranks with the same value may train on the same samples
     communicated: bool = False
     autocast: str | None = None  # the dtype
+    computed_in: str | None = None  # a 16-bit dtype that a layer gave; this and the next only with `anchoring`
     reduced_in: str | None = None  # a 16-bit dtype that carried the gradients between ranks
     batch_norm: list[str] = []
     dropout: bool = False  # it was switched off; only with `anchoring`
     ddp: bool = False
     ddp_join: bool = False  # ranks may take different numbers of steps
     added_after_wrap: list[str] = []
+    never_wrapped: list[str] = []
     frozen_at_wrap: list[str] = []
     loader_length: int | None = None  # batches in an epoch
-    asked_for_cuda: bool = False
     mapped_cuda: bool = False
-    own_processes: bool = False
     unapplied_steps: int = 0  # skipped by GradScaler, in all

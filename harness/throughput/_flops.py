@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
+
+if TYPE_CHECKING:
+    from torch.utils.flop_counter import FlopCounterMode
 
 Output = TypeVar("Output")
 _Shape = Sequence[int]
@@ -20,20 +23,13 @@ def measure_flops(
     Matrix products, convolutions and attention count; elementwise ops do not. The pass really runs, so a model on
     the meta device costs least. The model's gradients are left as they were.
     """
-    from torch.utils.flop_counter import FlopCounterMode  # imports triton where that is installed
-
-    # torch's counter knows the GPU's fused attention, but takes the CPU's for free.
-    cpu_attention = {
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward_flops,
-    }
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole encoder layer as one uncounted op
         for parameter, _ in gradients:
             parameter.grad = None
-        with FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
+        with flop_counter() as counter:
             output = forward_fn()
             if loss_fn is not None:
                 loss_fn(output).backward()
@@ -42,6 +38,17 @@ def measure_flops(
         for parameter, gradient in gradients:
             parameter.grad = gradient
     return int(counter.get_total_flops())
+
+
+def flop_counter() -> "FlopCounterMode":
+    from torch.utils.flop_counter import FlopCounterMode  # imports triton where that is installed
+
+    # torch's counter knows the GPU's fused attention, but takes the CPU's for free.
+    cpu_attention = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward_flops,
+    }
+    return FlopCounterMode(display=False, custom_mapping=cpu_attention)
 
 
 def _attention_flops(query: _Shape, key: _Shape, value: _Shape, *_: object, **__: object) -> int:

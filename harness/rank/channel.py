@@ -1,0 +1,59 @@
+"""A rank's line to the harness."""
+
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from typing import NoReturn
+
+from pydantic_core import PydanticSerializationError
+
+from harness.evidence.record import Record
+from harness.evidence.run import Ended
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    @property
+    def in_rank(self) -> bool:
+        """False in a process that the rank forked, such as a loader worker."""
+        return os.getpid() == self._pid
+
+    def send(self, event: Record) -> None:
+        try:
+            line = event.model_dump_json().encode()
+        except PydanticSerializationError:  # text from bytes that were not UTF-8
+            line = json.dumps(event.model_dump(), ensure_ascii=False, default=str).encode(errors="replace")
+        with self._lock if self.in_rank else threading.Lock():  # a fork may have copied the lock while it was held
+            try:
+                self._socket.sendall(line + b"\n")
+            except OSError:
+                self._die()
+
+    def wait_for_question(self) -> None:
+        """Ends the rank and its children if the harness has gone."""
+        try:
+            if self._socket.recv(4096):
+                return
+        except OSError:
+            pass
+        self._die()
+
+    def stop(self, last_word: Ended) -> NoReturn:
+        """Waits to be ended. An exception would run the script's `finally` blocks, which may write checkpoints."""
+        self.send(last_word)
+        while True:
+            time.sleep(3600)
+
+    def give_up(self, reason: str, message: str, hint: str | None = None) -> NoReturn:
+        self.stop(Ended(how="unable", reason=reason, message=message, hint=hint))
+
+    def _die(self) -> None:
+        os.killpg(self._pid, signal.SIGKILL)

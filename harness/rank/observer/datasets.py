@@ -1,0 +1,68 @@
+"""What a sampler and a dataset say about themselves."""
+
+import os
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+import numpy as np
+import xxhash
+from torch import Tensor
+from torch.utils.data import Dataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from harness.rank.observer import tensors
+
+_SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_DEEPEST = 5
+_ITEMS_READ = 64
+_PARTS_READ = 4096
+
+
+def shuffles(sampler: object) -> bool:
+    return any(isinstance(part, _SHUFFLING) or getattr(part, "shuffle", None) is True for part in _nested(sampler))
+
+
+def draws_with_replacement(sampler: object) -> bool:
+    """Weighted draws are meant to be independent, whether or not one rank's may repeat."""
+    parts = _nested(sampler)
+    return any(isinstance(part, WeightedRandomSampler) or getattr(part, "replacement", None) is True for part in parts)
+
+
+def fingerprint(dataset: object) -> int | None:
+    """Equal where two datasets hold the same data. Reads attributes, since fetching a sample may draw numbers."""
+    hasher, holds_data = xxhash.xxh3_64(), False
+    for part in islice(_contents(dataset, 0), _PARTS_READ):
+        hasher.update(part if isinstance(part, bytes) else repr(part).encode(errors="replace"))
+        holds_data |= isinstance(part, bytes)
+    return hasher.intdigest() if holds_data else None
+
+
+def _nested(sampler: object, depth: int = 0) -> Iterator[object]:
+    """Batch samplers hold samplers, and frameworks wrap both."""
+    if sampler is not None and depth < _DEEPEST:
+        yield sampler
+        attributes = getattr(sampler, "__dict__", {})
+        wrapped = getattr(attributes.get("dataset"), "__dict__", {}).get("_sampler")
+        for inner in (attributes.get("batch_sampler"), attributes.get("sampler"), wrapped):
+            yield from _nested(inner, depth + 1)
+
+
+def _contents(value: object, depth: int) -> Iterator[object]:
+    """Bytes for data, and other values for the settings beside it, such as a shard's offset."""
+    if isinstance(value, Tensor):
+        yield tensors.raw(value[:_ITEMS_READ] if value.dim() and not value.is_sparse else value)[: 1 << 20].tobytes()
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield value.flat[: 1 << 16].tobytes()
+    elif isinstance(value, str | int | float | range | os.PathLike):
+        yield value
+    elif depth < _DEEPEST:
+        if isinstance(value, list | tuple):
+            yield len(value)
+            if len(value) > _ITEMS_READ:
+                yield b""
+            items = list(value[:_ITEMS_READ])
+        elif isinstance(value, Mapping):
+            items = list(islice(value.values(), _ITEMS_READ))
+        else:
+            items = list(getattr(value, "__dict__", {}).values()) if not depth or isinstance(value, Dataset) else []
+        for item in items:
+            yield from _contents(item, depth + 1)

@@ -1,0 +1,57 @@
+"""Makes a forked rank begin and end as a fresh interpreter would."""
+
+import atexit
+import faulthandler
+import gc
+import io
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from harness.evidence.assignment import Assignment
+
+
+def begin(assignment: Assignment, output: int) -> None:
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.environ.update(assignment.variables)
+    faulthandler.enable(os.open(assignment.dump_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    # Inherited generators would make an unseeded script look repeatable.
+    random.seed()
+    np.random.seed()
+    torch.default_generator.seed()
+
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.current_process().name = "MainProcess"
+    vars(multiprocessing.process)["_parent_process"] = None
+
+
+def wind_down() -> None:
+    """What Python does on its way out, short of tearing modules down."""
+    vars(threading)["_shutdown"]()
+    atexit._run_exitfuncs()
+    for candidate in gc.get_objects():
+        if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            _flush(candidate)
+
+
+def leave(code: int) -> NoReturn:
+    _flush(sys.stdout)
+    _flush(sys.stderr)
+    os._exit(code)
+
+
+def _flush(stream: Any) -> None:
+    with suppress(OSError, ValueError, AttributeError):
+        stream.flush()

@@ -1,0 +1,57 @@
+"""Runs what the rank was started for: a training script as `__main__`, or a probe."""
+
+import builtins
+import importlib
+import os
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import torch.distributed as dist
+
+from harness.evidence.assignment import Assignment
+from harness.evidence.run import Observation
+from harness.evidence.spec import Probe, Training
+from harness.rank.channel import Channel
+from harness.rank.context import Context
+from harness.seeding import seed_everything
+
+
+def run_as_main(assignment: Assignment, program: Training) -> None:
+    root = assignment.view_root or ""
+    if program.users:
+        os.chdir(root + assignment.setting.folder)
+        os.environ["PWD"] = os.getcwd()
+    checkpoint = os.path.join(root or assignment.scratch, ".harness-checkpoint")
+    arguments = [argument.replace("{checkpoint}", checkpoint) for argument in program.args]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    if program.script is None:
+        sys.argv = ["-m", *arguments]
+        if program.users:
+            sys.path.insert(0, os.getcwd())
+        vars(runpy)["_run_module_as_main"](program.module)
+        return
+    path = main.__file__ = root + program.script
+    main.__loader__ = SourceFileLoader("__main__", path)
+    sys.argv = [path, *arguments]
+    sys.path.insert(0, root + os.path.dirname(os.path.realpath(program.script)))
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def run_probe(assignment: Assignment, probe: Probe, device: torch.device, channel: Channel) -> None:
+    setting = assignment.setting
+    module, _, name = probe.function.partition(":")
+    function = getattr(importlib.import_module(module), name)
+    dist.init_process_group(setting.backend, device_id=device if setting.backend == "nccl" else None)
+    seed_everything(setting.seed)
+    context = Context(
+        assignment.rank, assignment.spec.world_size, setting.backend, device, setting.seed, Path(setting.folder)
+    )
+    for value in function(context, probe.options):
+        channel.send(Observation(value=value))
+    if dist.is_initialized():
+        dist.barrier()  # a rank that left early would cut off those still receiving from it

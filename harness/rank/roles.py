@@ -1,0 +1,57 @@
+"""What a child of the node process can be: a rank, a run's store, or a look at the hardware."""
+
+import importlib
+import json
+import os
+import socket
+import time
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+
+from harness.evidence import run
+from harness.evidence.assignment import Assignment
+from harness.evidence.record import Record
+from harness.rank import main
+
+# What nearly every run imports. None of them starts a thread or CUDA.
+_PRELOADED = ("torch._dynamo", "torch.distributed.fsdp", "harness.workloads.strategies", "harness.workloads.data")
+
+
+def preload() -> None:
+    """Does once, in the node process, what each rank would otherwise do for itself."""
+    for module in (*_PRELOADED, *filter(None, os.environ.get("HARNESS_PRELOAD", "").split(","))):
+        importlib.import_module(module)
+    for record in (Assignment, *vars(run).values()):
+        if isinstance(record, type) and issubclass(record, Record):
+            record.model_rebuild()
+
+
+def play(role: str, payload: str, *handles: Connection) -> None:
+    os.setsid()  # so that it can be ended together with all that it starts
+    descriptors = [os.dup(handle.fileno()) for handle in handles]
+    for handle in handles:
+        handle.close()
+    if role == "rank":
+        main.be_rank(Assignment.model_validate_json(payload), *descriptors)
+    elif role == "store":
+        _host_store(*descriptors)
+    else:
+        _describe_hardware(*descriptors)
+
+
+def _host_store(listener: int) -> None:
+    parent = os.getppid()
+    with socket.socket(fileno=os.dup(listener)) as bound:
+        port = bound.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    while os.getppid() == parent:
+        time.sleep(1)
+    del store
+
+
+def _describe_hardware(descriptor: int) -> None:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    hardware = {"gpus": gpus, "nccl": dist.is_nccl_available(), "torch_version": str(torch.__version__)}
+    Connection(descriptor).send_bytes(json.dumps(hardware).encode())

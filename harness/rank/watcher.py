@@ -1,0 +1,48 @@
+"""A thread that says where the rank is when asked, and ends it when the harness has gone."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from harness.evidence.assignment import Assignment
+from harness.evidence.run import Snapshot
+from harness.rank import recorder
+from harness.rank.channel import Channel
+from harness.rank.groups import Groups
+
+# Calls that wait for other ranks and leave no entry in the flight recorder.
+_UNRECORDED = {
+    *("send", "recv", "send_object_list", "recv_object_list", "wait"),
+    *("init_process_group", "new_group", "monitored_barrier"),
+}
+
+
+class Watcher(threading.Thread):
+    def __init__(self, assignment: Assignment, channel: Channel, groups: Groups, activity: Callable[[], int]) -> None:
+        super().__init__(name="harness-watcher", daemon=True)
+        self._assignment, self._channel, self._groups, self._activity = assignment, channel, groups, activity
+        self._main = threading.get_ident()
+        self._progress = -1
+
+    def run(self) -> None:
+        while True:
+            self._channel.wait_for_question()
+            self._channel.send(self._snapshot())
+
+    def _snapshot(self) -> Snapshot:
+        frames = traceback.extract_stack(sys._current_frames()[self._main])
+        position = self._assignment.locator.locate(frames)
+        progress = self._activity() + self._groups.collectives()
+        stalled, self._progress = progress == self._progress, progress
+        # CUDA calls return at once, so there a rank waits wherever it next reads a value.
+        in_torch = "/torch/" in frames[-1].filename or self._assignment.setting.device == "cuda"
+        pending = recorder.pending(self._groups.members) if stalled and (in_torch or position.in_collective) else []
+        return Snapshot(
+            progress=progress,
+            cpu_seconds=time.process_time() - time.thread_time(),
+            position=position,
+            can_wait=bool(pending) or position.activity in _UNRECORDED,
+            pending=pending,
+        )
