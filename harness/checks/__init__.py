@@ -7,8 +7,15 @@ from harness.checks.base import Definition
 
 # To add a check, name its module here. The module defines CHECK.
 _MODULES: tuple[str, ...] = (
+    "liveness",
     "all_reduce",
     "collectives",
+    "replicas",
+    "repeatable",
+    "parity",
+    "data",
+    "finite",
+    "resume",
 )
 
 CHECKS: dict[str, Definition[Any]] = {

@@ -21,6 +21,14 @@ class Runs(Protocol):
     def setting(self) -> Setting:
         """The backend and device that the job resolved to."""
 
+    @property
+    def shares_files(self) -> bool:
+        """What a script writes on one node, the others can read."""
+
+    @property
+    def so_far(self) -> Sequence[Run]:
+        """The job's runs up to now."""
+
     def get(self, spec: RunSpec) -> Run:
         """Runs it, unless an equal spec has run before. Raises Unverified if it cannot start."""
 

@@ -125,3 +125,8 @@ class Run:
     @property
     def complete(self) -> bool:
         return self.outcome == "complete"
+
+    @property
+    def obstacle(self) -> Ended | None:
+        """Why the harness could not do its part. That is no fault of the ranks."""
+        return next((rank.ended for rank in self.ranks if rank.ended and rank.ended.how == "unable"), None)

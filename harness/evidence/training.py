@@ -21,7 +21,9 @@ class Batch(Record):
     dataset: int  # numbered in the order that they were first trained on
     epoch: int  # passes over that dataset, from 0
     rows: list[int]
+    labels: list[int] = []  # digests of the rows of its last tensor, if it has several
     indices: list[int] | None = None
+    size: int | None = None  # of the dataset
     last: bool = False
     shuffled: bool = False  # the sampler says that it shuffles
     replacement: bool = False

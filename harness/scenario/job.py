@@ -86,6 +86,10 @@ class Job:
     invocation: Invocation = field(default=Invocation(), compare=False)
 
     @property
+    def is_script(self) -> bool:
+        return isinstance(self.workload, Script)
+
+    @property
     def data_parallel_size(self) -> int:
         """The number of different shards that a global batch is split into."""
         if isinstance(self.workload, BuiltIn):

@@ -89,7 +89,7 @@ class Following(Anchors):
             return
         comparison = step.comparison = Comparison(initial=self._compare_weights("initial", step, new, follow=False))
         names = set(stored.keys())
-        comparison.missing = sorted(name for name in names if name not in optimized or optimized[name].grad is None)
+        comparison.missing = sorted(name for name in names if name in optimized and optimized[name].grad is None)
         for name, parameter in optimized.items():
             if parameter.grad is None:
                 continue

@@ -28,6 +28,7 @@ class _Source:
     """A dataset."""
 
     fingerprint: int | None
+    size: int | None
     number: int | None = None  # None until it is trained on
     epochs: int = 0
 
@@ -49,6 +50,7 @@ class _Pass:
 class _Fetched:
     during: _Pass
     rows: list[int]
+    labels: list[int]
     indices: list[int] | None
     last: bool
     contents: set[int]  # a digest of each tensor
@@ -62,7 +64,7 @@ class Loaders:
         self._begin, self._note = clock.own(self._begin_pass), clock.own(self._note_batch)
         self._thread = threading.get_ident()
         self._sources = WeakIdKeyDictionary()
-        self._lists: dict[int, tuple[object, _Source]] = {}
+        self._lists: dict[object, tuple[_Source, object]] = {}
         self._passes = WeakIdKeyDictionary()
         self._waiting: deque[_Fetched] = deque(maxlen=_MOST_WAITING)
         self._trained_sources = 0
@@ -112,6 +114,8 @@ class Loaders:
             dataset=source.number,
             epoch=during.epoch,
             rows=fetched.rows,
+            labels=fetched.labels,
+            size=source.size,
             indices=fetched.indices,
             last=fetched.last,
             shuffled=during.shuffled,
@@ -126,17 +130,13 @@ class Loaders:
 
     def _begin_pass(self, iterator: LoaderIterator) -> None:
         dataset, sampler = iterator._dataset, iterator._index_sampler
-        try:
-            source = self._sources.get(dataset)
-            source = self._sources[dataset] = source or _Source(datasets.fingerprint(dataset))
-        except TypeError:  # a list takes no weak reference
-            source = self._lists.setdefault(id(dataset), (dataset, _Source(datasets.fingerprint(dataset))))[1]
-        length = None
-        with suppress(TypeError, NotImplementedError):
-            length = len(sampler)
+        # A list takes no weak reference, and is kept so that no other takes its id.
+        known, key = (self._sources, dataset) if hasattr(dataset, "__weakref__") else (self._lists, id(dataset))
+        if key not in known:
+            known[key] = _Source(datasets.fingerprint(dataset), _length(dataset)), None if key is dataset else dataset
         mapped = not isinstance(dataset, IterableDataset) and getattr(iterator, "_in_order", True)
         self._passes[iterator] = _Pass(
-            source, length, datasets.shuffles(sampler), datasets.draws_with_replacement(sampler), mapped
+            known[key][0], _length(sampler), datasets.shuffles(sampler), datasets.draws_with_replacement(sampler), mapped
         )
 
     def _next_index(self, original: Function, iterator: LoaderIterator) -> object:
@@ -169,9 +169,16 @@ class Loaders:
         fetched = _Fetched(
             during,
             rows=samples.rows(inputs),
+            labels=samples.rows(inputs[1:][-1:]),
             indices=[int(index) for index in listed] if whole and isinstance(listed, list | tuple) else None,
             last=during.delivered == during.length,
             contents={tensors.digest(tensor) for tensor in inputs},
             with_gradients=torch.is_grad_enabled(),
         )
         self._waiting.append(fetched)
+
+
+def _length(sized: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(sized)
+    return None

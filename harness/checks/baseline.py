@@ -1,0 +1,1 @@
+"""`--baseline`: compares a job with its earlier result."""

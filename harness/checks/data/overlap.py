@@ -1,0 +1,170 @@
+"""Finds samples that several ranks train on, and tells them from rows that are equal by chance."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.checks.training import camps
+from harness.evidence.run import RankEvidence
+from harness.evidence.training import Batch, Step
+
+_CHANCE = 1e-6
+
+
+@dataclass
+class Overlap:
+    step: int
+    ranks: list[int]
+    repeats: int
+    seen: int
+    identical: bool  # whole batches, in the same order
+    certain: bool = True
+
+
+@dataclass
+class _Sighting:
+    step: int
+    rank: int
+    batch: Batch
+    position: int
+
+    def digest(self, digests: list[int]) -> int | None:
+        """None unless the batch has one for each index."""
+        return digests[self.position] if len(digests) == len(self.batch.indices or ()) else None
+
+
+def uses_indices(ranks: Sequence[RankEvidence]) -> bool:
+    """Not where the ranks load the same batch on purpose, and each takes its slice."""
+    steps = [step for rank in ranks for step in rank.steps if step.batches]
+    loaded = sum(len(batch.indices or ()) for step in steps for batch in step.batches)
+    sliced = sum(len(step.rows) for step in steps) < loaded and not _identical_inputs(ranks)
+    return bool(loaded) and not (sliced and any(step.rows for step in steps) and _identical_batches(ranks))
+
+
+def by_indices(ranks: Sequence[RankEvidence]) -> Overlap | None:
+    """Indices that two ranks read in one epoch count if they stand for the same data."""
+    epochs: dict[tuple[int, int], dict[int, list[tuple[int, Batch]]]] = defaultdict(lambda: defaultdict(list))
+    for rank in ranks:
+        for step in rank.steps:
+            for batch in step.batches:
+                epochs[batch.dataset, batch.epoch][step.number].append((rank.rank, batch))
+    found = [overlap for steps in epochs.values() if (overlap := _in_epoch(steps))]
+    return min(found, key=lambda overlap: (not overlap.certain, overlap.step), default=None)
+
+
+def _in_epoch(steps: dict[int, list[tuple[int, Batch]]]) -> Overlap | None:
+    first: dict[int, _Sighting] = {}
+    clashes: dict[tuple[int, int], list[tuple[_Sighting, _Sighting]]] = defaultdict(list)
+    seen = 0
+    for number, batches in sorted(steps.items()):
+        seen += sum(len(batch.indices or ()) for _, batch in batches)
+        twins = {tuple(batch.indices or ()): rank for rank, batch in reversed(batches)}
+        for rank, batch in batches:
+            # Padding and draws with replacement repeat samples by design, but never as whole batches.
+            may_repeat = batch.last or batch.replacement or (batch.size is not None and seen > batch.size)
+            is_twin = twins[tuple(batch.indices or ())] != rank and len(set(batch.indices or ())) > 2
+            for position, index in enumerate(batch.indices or ()):
+                sighting = _Sighting(number, rank, batch, position)
+                earlier = first.setdefault(index, sighting)
+                if earlier.rank != rank and (is_twin or not may_repeat):
+                    clashes[earlier.rank, rank].append((earlier, sighting))
+    verdicts = {pair: _same_data(sightings) for pair, sightings in clashes.items()}
+    certain = any(verdicts.values())
+    repeats = [clash for pair, same in verdicts.items() if (same if certain else same is None) for clash in clashes[pair]]
+    if not repeats:
+        return None
+    earlier, later = min(repeats, key=lambda clash: clash[1].step)
+    involved = {sighting.rank for one, other in repeats if earlier.rank in (one.rank, other.rank) for sighting in (one, other)}
+    identical = earlier.batch.indices == later.batch.indices
+    return Overlap(later.step, sorted(involved), len(repeats), seen, identical, certain)
+
+
+def _same_data(clashes: list[tuple[_Sighting, _Sighting]]) -> bool | None:
+    """Whether two ranks' equal indices mean equal samples; None if that cannot be told."""
+    rows = [(one.digest(one.batch.rows), other.digest(other.batch.rows)) for one, other in clashes]
+    known = [pair for pair in rows if None not in pair]
+    if known and all(one == other for one, other in known):
+        return True
+    one, other = (sighting.batch.fingerprint for sighting in clashes[0])
+    if one is None or one != other:
+        return False
+    if not known:
+        return True
+    # Augmentation changes a sample, and leaves its label alone.
+    labels = [(one.digest(one.batch.labels), other.digest(other.batch.labels)) for one, other in clashes]
+    if any(one != other for one, other in labels):
+        return False
+    return True if len(set(labels)) > 1 else None
+
+
+def by_contents(ranks: Sequence[RankEvidence]) -> Overlap | None:
+    count = min(len(rank.steps) for rank in ranks)
+    rows = {rank.rank: _varying([_rows(step) for step in rank.steps[:count]]) for rank in ranks}
+    # A sampler's indices are better evidence than statistics.
+    return _identical(rows, count) or (None if uses_indices(ranks) else _improbable(rows, count))
+
+
+def _rows(step: Step) -> list[int]:
+    return step.rows or [row for batch in step.batches for row in batch.rows]
+
+
+def _varying(steps: list[list[int]]) -> list[list[int]]:
+    """Without inputs that are the same in every step, such as class prompts, unless there are no others."""
+    constant = set.intersection(*map(set, steps)) if steps else set()
+    varying = [[row for row in rows if row not in constant] for rows in steps]
+    return varying if all(varying) else steps
+
+
+def _identical(rows: dict[int, list[list[int]]], count: int) -> Overlap | None:
+    """Ranks whose batches are the same, row for row, in most steps."""
+    twins = [
+        (number + 1, group)
+        for number in range(count)
+        for group in camps((rank, tuple(own[number])) for rank, own in rows.items() if own[number])[:1]
+        if len(group) > 1
+    ]
+    if not twins:
+        return None
+    step, group = twins[0]
+    matching = [rows[group[0]][number - 1] for number, other in twins if set(group) <= set(other)]
+    variety = len({row for batch in matching for row in batch})
+    surprise = sum(map(len, {tuple(batch) for batch in matching})) * math.log(variety)
+    if 2 * len(matching) <= count or surprise < math.log(100):
+        return None
+    repeats = sum(map(len, matching)) * (len(group) - 1)
+    return Overlap(step, group, repeats, sum(len(batch) for own in rows.values() for batch in own), identical=True)
+
+
+def _improbable(rows: dict[int, list[list[int]]], count: int) -> Overlap | None:
+    """Chance would repeat a rank's own rows as readily as another's, so count until the first such repeat."""
+    owners: dict[int, set[int]] = defaultdict(set)
+    repeats: list[tuple[int, int, int]] = []
+    seen = 0
+    for number in range(count):
+        known, found = len(owners), []
+        for rank, row in ((rank, row) for rank, own in rows.items() for row in own[number]):
+            if rank in owners[row]:
+                break
+            if owners[row]:
+                found.append((number + 1, min(owners[row]), rank))
+            owners[row].add(rank)
+        else:
+            if len(owners) > known:  # or a new epoch has begun
+                repeats += found
+                seen += sum(len(own[number]) for own in rows.values())
+                continue
+        break
+    if (1 - 1 / len(rows)) ** len(repeats) > _CHANCE:
+        return None
+    involved = sorted({rank for _, *pair in repeats for rank in pair})
+    return Overlap(repeats[0][0], involved, len(repeats), seen, identical=False)
+
+
+def _identical_inputs(ranks: Sequence[RankEvidence]) -> bool:
+    return len({tuple(rank.steps[0].rows) for rank in ranks if rank.steps}) == 1
+
+
+def _identical_batches(ranks: Sequence[RankEvidence]) -> bool:
+    firsts = (rank.steps[0].batches for rank in ranks if rank.steps)
+    return len({tuple(index for batch in batches for index in batch.indices or ()) for batches in firsts}) == 1

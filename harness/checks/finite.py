@@ -1,0 +1,86 @@
+"""`finite`: no NaN or infinity reaches a gradient that is applied, or a parameter."""
+
+import math
+
+from harness import wording
+from harness.checks.base import Definition, Judgement, Runs, failed, passed
+from harness.checks.training import main_spec, observe, require_training, training
+from harness.evidence.run import Run
+from harness.evidence.spec import RunSpec
+from harness.evidence.training import Step
+from harness.results.verdict import Finding
+from harness.scenario.job import Job
+from harness.scenario.options import Options
+
+
+class FiniteOptions(Options):
+    pass
+
+
+def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judgement:
+    run = observe(runs, main_spec(job, runs.setting))
+    spoiled = [step.number for rank in run.ranks for step in rank.steps if step.nonfinite_gradients or _weights(step)]
+    if spoiled:
+        return failed([_finding(job, runs, run, min(spoiled))])
+    require_training(run)
+    steps = max(len(rank.steps) for rank in run.ranks)
+    tensors = len({name for rank in run.ranks for step in rank.steps for name in step.gradient_norms})
+    skipped = max(rank.traits.unapplied_steps for rank in run.ranks)
+    return passed(
+        f"the gradients and weights of {wording.count(tensors, 'tensor')} stayed finite for "
+        f"{wording.count(steps, 'step')}" + (f"; GradScaler skipped {skipped} more" if skipped else ""),
+        metrics={"steps": steps, "tensors": tensors, "skipped_steps": skipped},
+    )
+
+
+def _weights(step: Step) -> list[str]:
+    """Only trained ones: a frozen mask may hold infinities on purpose."""
+    return [name for name in step.nonfinite_weights if name in step.gradient_norms]
+
+
+def _steps_at(run: Run, number: int) -> dict[int, Step]:
+    return {rank.rank: rank.steps[number - 1] for rank in run.ranks if len(rank.steps) >= number}
+
+
+def _finding(job: Job, runs: Runs, run: Run, number: int) -> Finding:
+    steps = _steps_at(run, number)
+    if affected := [rank for rank, step in steps.items() if step.nonfinite_gradients]:
+        code, names = "gradient_not_finite", steps[affected[0]].nonfinite_gradients
+        message = f"step {number} applied NaN or infinite gradients to {wording.listing(names)}"
+        origin, hint = _origin(job, runs, steps, affected, number)
+    else:
+        affected = origin = [rank for rank, step in steps.items() if _weights(step)]
+        code, names = "weight_not_finite", _weights(steps[affected[0]])
+        message = f"step {number} left NaN or infinity in {wording.listing(names)}"
+        hint = "The gradients were finite, so look at the optimizer: its learning rate, or an epsilon that rounds to 0."
+    is_known = 0 < len(origin) < job.world_size or job.world_size == 1
+    return Finding(
+        code=code,
+        message=message + (f"; it arose on {wording.ranks(origin)}" if is_known and job.world_size > 1 else ""),
+        rank=origin[0] if is_known and len(origin) == 1 else None,
+        ranks=origin or affected,
+        step=number,
+        tensor=names[0],
+        hint=hint,
+    )
+
+
+def _origin(job: Job, runs: Runs, steps: dict[int, Step], affected: list[int], number: int) -> tuple[list[int], str]:
+    """The ranks on which the value arose, before a reduction spread it."""
+    if origin := [rank for rank, step in steps.items() if step.loss is not None and not math.isfinite(step.loss)]:
+        return origin, f"The loss was already {steps[origin[0]].loss}. Look at that step's samples, and at the forward pass."
+    if len(affected) < len(steps):
+        return affected, "The other ranks' gradients were finite, so it arose after the reduction, or without one."
+    program = training(job, runs.setting, steps=number, trace_nonfinite=True, faults=list(job.faults))
+    traced = _steps_at(runs.get(RunSpec(name="trace", world_size=job.world_size, program=program, vital=False)), number)
+    if origin := [rank for rank, step in traced.items() if step.nonfinite_local]:
+        return origin, "The loss was finite, so it arose in the backward pass. Is a root, log or norm taken at 0?"
+    if not any(step.nonfinite_gradients for step in traced.values()):
+        return [], "It did not happen again in a second run, so its origin is unknown."
+    return [], (
+        "Each rank's own gradient was finite, so it arose in the reduction or after it.\n"
+        "Are gradients summed in 16 bits before they are divided by the world size?"
+    )
+
+
+CHECK = Definition("finite", FiniteOptions, judge)

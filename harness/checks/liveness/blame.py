@@ -1,0 +1,187 @@
+"""Finds the rank that broke a run: the one that died, left or strayed, not those that waited for it."""
+
+import signal
+
+from harness import wording
+from harness.checks.liveness import whereabouts as where
+from harness.checks.training import MAIN, camps, outsiders
+from harness.evidence.run import RankEvidence, Run
+from harness.evidence.spec import Training
+from harness.results.verdict import Finding
+
+_PLACES_TOLD = 3
+
+
+def explain(run: Run) -> list[Finding]:
+    failed = [
+        rank
+        for rank in run.ranks
+        if where.has_failed(rank) and not where.lost_a_peer(rank) and not where.aborted_by_backend(rank)
+    ]
+    if run.lost_nodes:
+        findings = [_lost_node(run, node, fate) for node, fate in run.lost_nodes.items()]
+    elif failed and run.outcome == "crashed":
+        findings = _failures(run, sorted(failed, key=lambda rank: rank.left_at or 0))
+    elif run.outcome == "timed_out" or _holding_up(run):
+        findings = [_timeout(run)]
+    else:
+        findings = [_mismatch(run)]
+    if isinstance(run.spec.program, Training) and run.spec.name == MAIN:
+        return findings
+    return [finding.model_copy(update={"message": f"in the run '{run.spec.name}', {finding.message}"}) for finding in findings]
+
+
+def _finding(run: Run, code: str, message: str, culprits: list[RankEvidence], hint: str | None) -> Finding:
+    """With no culprits, every rank is as likely as the next."""
+    involved = culprits or run.ranks
+    place = next((place for rank in (*involved, *run.ranks) if (place := where.position(rank)).stack), None)
+    is_own = place is where.position(involved[0])
+    is_training = isinstance(run.spec.program, Training)
+    return Finding(
+        code=code,
+        message=message,
+        rank=involved[0].rank if len(involved) < len(run.ranks) or len(run.ranks) == 1 else None,
+        ranks=[rank.rank for rank in involved],
+        step=min(len(rank.steps) for rank in involved) + 1 if is_training else None,
+        location=place.location if place and (is_own or where.has_left(involved[0])) else None,
+        stack=place.stack if place and is_own else None,
+        hint=hint,
+    )
+
+
+def _after(run: Run, rank: RankEvidence) -> str:
+    if not isinstance(run.spec.program, Training):
+        return ""
+    return f"after step {len(rank.steps)}, " if rank.steps else "before the first step, "
+
+
+def _lost_node(run: Run, node: int, fate: str) -> Finding:
+    ranks = [rank for rank in run.ranks if rank.node == node] or run.ranks
+    message = f"{_after(run, ranks[0])}node {node}, with {wording.ranks(rank.rank for rank in ranks)}, {fate}"
+    return _finding(run, "node_lost", message, ranks, None).model_copy(update={"rank": ranks[0].rank})
+
+
+def _failures(run: Run, failed: list[RankEvidence]) -> list[Finding]:
+    alike: dict[tuple[str, str], list[RankEvidence]] = {}
+    for rank in failed:
+        alike.setdefault(where.failure(rank), []).append(rank)
+    findings = []
+    for (code, fate), ranks in alike.items():
+        first = ranks[0]
+        everyone = len(ranks) == len(run.ranks) > 1
+        who = "every rank" if everyone else wording.ranks(rank.rank for rank in ranks)
+        fate = fate.replace("was killed", "were killed") if len(ranks) > 1 and not everyone else fate
+        findings.append(_finding(run, code, f"{_after(run, first)}{who} {fate}", ranks, _failure_hint(first)))
+    return findings
+
+
+def _failure_hint(rank: RankEvidence) -> str | None:
+    said = f"{rank.ended.message if rank.ended else ''}\n{rank.exited.last_output if rank.exited else ''}"
+    if any(fault.kind == "kill" for fault in rank.injected):
+        return "The scenario's `faults` asked for this."
+    if rank.exited and rank.exited.code == -signal.SIGKILL:
+        return "Something outside Python ended it, most often the kernel when memory runs out."
+    if "shared memory" in said or "/torch_" in said or "Bus error" in said:
+        return "Shared memory ran out. Give the container more, with --shm-size or shm_size, or use fewer workers."
+    if "Too many open files" in said:
+        return "Raise the limit on open files, for example with `ulimit -n 4096`."
+    if rank.exited and rank.exited.last_output and not (rank.ended and rank.ended.how == "raised"):
+        return f"Its last output:\n{rank.exited.last_output}"
+    return None
+
+
+def _is_waiting(rank: RankEvidence) -> bool:
+    if rank.gone or rank.frozen or rank.snapshot is None:
+        return rank.gone and not rank.frozen
+    return rank.snapshot.can_wait or rank.snapshot.position.in_collective
+
+
+def _holding_up(run: Run) -> list[RankEvidence]:
+    """Ranks that are busy or asleep while the backend's own timeout ends the others."""
+    timed_out = any(rank.ended and "Timed out" in rank.ended.message for rank in run.ranks)
+    busy = [rank for rank in run.ranks if not _is_waiting(rank)]
+    return busy if timed_out and not any(where.position(rank).activity == "backward" for rank in busy) else []
+
+
+def _timeout(run: Run) -> Finding:
+    busy = [rank for rank in run.ranks if not _is_waiting(rank)]
+    lingering = [rank for rank in run.ranks if where.has_left(rank) and rank.exited is None]
+    silence = f"nothing moved for {run.timeout:g} s" if run.outcome == "timed_out" else "the backend timed out"
+    hint = f"If that takes this long by right, raise the timeout, as in --set timeout={4 * run.timeout:g}."
+    if lingering and not busy:
+        who = wording.ranks(rank.rank for rank in lingering)
+        return _finding(run, "timeout", f"{who} reached the end of the program, but did not exit", lingering, None)
+    if any(fault.kind == "hang" for rank in busy for fault in rank.injected):
+        hint = "The scenario's `faults` asked for this."
+    elif frozen := [rank.rank for rank in busy if rank.frozen]:
+        hint = f"{wording.ranks(frozen).capitalize()} did not even answer: stopped, or stuck in native code."
+    places = _places(run, busy)
+    return _finding(run, "timeout", f"{_after(run, (busy or run.ranks)[0])}{silence}: {places}", busy, hint)
+
+
+def _mismatch(run: Run) -> Finding:
+    groups = _by_place(run)
+    left = [rank for rank in run.ranks if where.has_left(rank)]
+    odd = [run.ranks[rank] for rank in outsiders(groups)]
+    lengths = {rank.rank: rank.traits.loader_length for rank in run.ranks if rank.traits.loader_length}
+    hint = "Every rank must issue the same collectives in the same order. Is one inside a branch that depends on the rank?"
+    if len(set(lengths.values())) > 1:
+        longest, shortest = max(lengths, key=lengths.__getitem__), min(lengths, key=lengths.__getitem__)
+        hint = (
+            f"Rank {longest}'s loader has {lengths[longest]} batches and rank {shortest}'s has {lengths[shortest]}.\n"
+            "Give every rank as many, with a DistributedSampler, or train inside DistributedDataParallel.join()."
+        )
+        strayed = odd or [run.ranks[rank] for rank in lengths if lengths[rank] == lengths[longest]]
+    else:
+        # A backward pass is where training should be, so a call of the script's own is what strayed.
+        callers = [rank for rank in run.ranks if where.position(rank).in_collective]
+        strayed = odd or (callers if len(groups) > 1 else [])
+        if left:
+            hint = "Does it stop on a condition that only it can see? All ranks must stop together: broadcast the decision."
+    if left and 2 * len(left) <= len(run.ranks):
+        rest = _places(run, [], leaving_out=left)
+        message = f"{_after(run, left[0])}{wording.ranks(rank.rank for rank in left)} ended while {rest}"
+        return _finding(run, "early_exit", message, left, hint)
+    if len(groups) == 1:
+        hint = _same_place_hint(run)
+        sizes = camps((rank.rank, str(rank.snapshot.pending[:1] if rank.snapshot else "")) for rank in run.ranks)
+        strayed = [run.ranks[rank] for rank in outsiders(sizes)] if run.outcome == "deadlocked" else []
+    elif left:
+        hint = hint if len(set(lengths.values())) > 1 else "Is that call, or an extra step, made on some ranks only?"
+    code = "deadlock" if run.outcome == "deadlocked" else "collective_mismatch"
+    ending = "; they can never match" if run.outcome == "deadlocked" else ""
+    if aborted := [rank.rank for rank in run.ranks if where.aborted_by_backend(rank)]:
+        ending = f"; the backend aborted {wording.ranks(aborted)}"
+    elif not left and run.outcome != "deadlocked":
+        lost = next((rank.ended.message for rank in run.ranks if rank.ended and where.lost_a_peer(rank)), "")
+        ending = f"; the connection between them failed: {lost}".removesuffix(": ")
+    after = _after(run, min(run.ranks, key=lambda rank: len(rank.steps)))
+    return _finding(run, code, f"{after}{_places(run, strayed)}{ending}", strayed, hint)
+
+
+def _same_place_hint(run: Run) -> str:
+    pending = {rank.rank: rank.snapshot.pending[0] for rank in run.ranks if rank.snapshot and rank.snapshot.pending}
+    kinds = camps((rank, repr(call)) for rank, call in pending.items())
+    if len(kinds) > 1:
+        calls = [f"rank {ranks[0]} waits for {pending[ranks[0]].name} of {pending[ranks[0]].sizes}" for ranks in kinds[:2]]
+        return f"The calls differ: {', and '.join(calls)}."
+    return "Do all ranks pass the same group, shapes and dtypes, and does each receive have a send?"
+
+
+def _by_place(run: Run) -> list[list[int]]:
+    def place(rank: RankEvidence) -> tuple[object, ...]:
+        position = where.position(rank)
+        return where.has_left(rank), where.is_parked(rank), position.location, position.activity
+
+    return camps((rank.rank, place(rank)) for rank in run.ranks)
+
+
+def _places(run: Run, first: list[RankEvidence], leaving_out: list[RankEvidence] | None = None) -> str:
+    """Where each group of ranks was, starting with those in `first`."""
+    leading, omitted = ({rank.rank for rank in ranks} for ranks in (first, leaving_out or []))
+    groups = [[rank for rank in group if rank not in omitted] for group in _by_place(run)]
+    parts = [part for group in groups for part in ([r for r in group if r in leading], [r for r in group if r not in leading])]
+    ordered = sorted(filter(None, parts), key=lambda group: (group[0] not in leading, group[0]))
+    told = [where.doing([run.ranks[rank] for rank in group]) for group in ordered[:_PLACES_TOLD]]
+    rest = ", and others elsewhere" if len(ordered) > _PLACES_TOLD else ""
+    return " while ".join(filter(None, [told[0], " and ".join(told[1:])])) + rest

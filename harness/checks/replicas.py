@@ -1,0 +1,233 @@
+"""`replicas`: ranks that should hold the same parameters do, bit for bit, after every step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from pydantic import Field
+
+from harness import wording
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
+from harness.checks.training import camps, main_spec, observe, outsiders, require_training, tensors_of
+from harness.evidence.run import RankEvidence, Run
+from harness.evidence.training import Step
+from harness.results.verdict import Finding
+from harness.scenario.job import Job
+from harness.scenario.options import OneOrMany, Options
+
+Cohorts = dict[tuple[int, ...], list[str]]  # ranks -> the tensors that they should agree on
+Splits = dict[str, list[list[int]]]  # tensor -> its ranks, grouped by what they hold
+
+
+class ReplicasOptions(Options):
+    ignore: OneOrMany[str] = Field([], description="Names of parameters that may differ; * and ? are wildcards.")
+
+
+def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
+    if job.world_size == 1:
+        return skipped("one_rank", "one rank has no replica")
+    run = observe(runs, main_spec(job, runs.setting))
+    names = {name for rank in run.ranks for step in rank.steps for name in step.tensors}
+    ignored = {name for name in names if any(_matches(name, pattern) for pattern in options.ignore)}
+    cohorts = _cohorts(run, ignored, job.model_parallel_size)
+    last = _last_comparable_step(run)
+    splits = [_splits(run, cohorts, number) for number in range(last + 1)]
+    _excuse_settled(run, splits)
+    differs = {rank.rank: [False] * (min(len(rank.steps), last) + 1) for rank in run.ranks}
+    for number, split in enumerate(splits):
+        for rank in _suspects(split):
+            differs[rank][number] = True
+    series = {rank: {"differs": row} for rank, row in differs.items()}
+
+    if (first := next((number for number, split in enumerate(splits) if split), None)) is not None:
+        return failed([_divergence(run, first, splits[first])], rank_series=series)
+    if cohorts and (finding := _uneven_steps(run, cohorts)):
+        return failed([finding], rank_series=series)
+    require_training(run)
+    compared = {name for shared in cohorts.values() for name in shared}
+    if not compared:
+        if ignored:
+            return unverified("all_ignored", "`ignore` leaves no replicated parameter", "Narrow its patterns.")
+        return skipped("sharded", "every parameter is sharded, so no rank holds a replica")
+    if not any(step.collectives for rank in run.ranks for step in rank.steps):
+        message = "the replicas agree, but no collective ran during training, so each rank computed the same by itself"
+        return unverified("no_communication", message, "Are the gradients reduced, and does each rank get its own data?")
+    left_out = [f"{len(ignored)} ignored" * bool(ignored), f"{len(rest := names - compared - ignored)} sharded" * bool(rest)]
+    return passed(
+        f"{wording.count(len(compared), 'tensor')} bitwise equal on {job.world_size} ranks after each of "
+        f"{wording.count(last, 'step')}" + "".join(f"; {part}" for part in left_out if part),
+        metrics={"steps": last, "tensors": len(compared)},
+        rank_series=series,
+    )
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+
+
+def _cohorts(run: Run, ignored: set[str], model_parallel_size: int) -> Cohorts:
+    holders: dict[tuple[str, str], list[int]] = defaultdict(list)
+    infos = [tensors_of(rank) for rank in run.ranks]
+    initial = [{name: digest for step in rank.steps for name, digest in step.initial.items()} for rank in run.ranks]
+    models = [hash(tuple((name, *info.shape) for name, info in step.tensors.items())) for step in _first_steps(run)]
+    for rank, held in enumerate(infos):
+        for name, info in held.items():
+            if name not in ignored:
+                holders[name, info.shard].append(rank)
+    cohorts: Cohorts = defaultdict(list)
+    for (name, _), ranks in holders.items():
+        groups = [ranks]
+        # What never was the same may be one name for different parts of a model, as in pipeline stages.
+        if len({initial[rank][name] for rank in ranks}) > 1:
+            groups = camps(
+                (rank, (*(infos[rank][name].group or ()), rank % model_parallel_size, models[rank])) for rank in ranks
+            )
+        for group in groups:
+            if len(group) > 1:
+                cohorts[tuple(group)].append(name)
+    return cohorts
+
+
+def _first_steps(run: Run) -> list[Step]:
+    return [rank.steps[0] if rank.steps else Step(number=1) for rank in run.ranks]
+
+
+def _last_comparable_step(run: Run) -> int:
+    counts = sorted(len(rank.steps) for rank in run.ranks)
+    if any(rank.traits.ddp_join for rank in run.ranks):  # the ranks' steps part once one has run out of data
+        return min(sum(not any(batch.epoch for batch in step.batches) for step in rank.steps) for rank in run.ranks)
+    return counts[-2]
+
+
+def _splits(run: Run, cohorts: Cohorts, number: int) -> Splits:
+    held = {
+        rank.rank: rank.steps[number - 1].weights if number else rank.steps[0].initial
+        for rank in run.ranks
+        if len(rank.steps) >= max(number, 1)
+    }
+    return _disagreements(cohorts, held)
+
+
+def _disagreements(cohorts: Cohorts, held: Mapping[int, Mapping[str, int]]) -> Splits:
+    splits: Splits = {}
+    for ranks, names in cohorts.items():
+        present = [rank for rank in ranks if rank in held]
+        if all(held[rank] == held[present[0]] for rank in present):
+            continue
+        for name in names:
+            groups = camps((rank, held[rank][name]) for rank in present if name in held[rank])
+            if len(groups) > 1:
+                splits.setdefault(name, groups)
+    return splits
+
+
+def _excuse_settled(run: Run, splits: list[Splits]) -> None:
+    """A script may update a share of the weights on each rank, and exchange them before it goes on."""
+    habitual: set[str] = set()
+    for number, split in enumerate(splits[1:], start=1):
+        for name, groups in list(split.items()):
+            steps = [run.ranks[rank].steps for group in groups for rank in group]
+            if all(len(own) > number for own in steps):
+                settled = {own[number].settled.get(name, own[number - 1].weights[name]) for own in steps}
+                if len(settled) == 1:
+                    habitual.add(name)
+                    del split[name]
+            elif name in habitual:
+                del split[name]
+
+
+def _suspects(split: Splits) -> set[int]:
+    return {rank for groups in split.values() for rank in outsiders(groups) or sum(groups, [])}
+
+
+def _divergence(run: Run, number: int, split: Splits) -> Finding:
+    names = list(split)
+    groups = split[names[0]]
+    involved = sorted(rank for group in groups for rank in group)
+    odd = outsiders(groups)
+    when = f"from step {number}" if number else "before the first step"
+    if odd:
+        who = f"{wording.ranks(odd)} {'differs' if len(odd) == 1 else 'differ'} from the other {len(groups[0])}"
+    else:
+        who = f"{wording.ranks(involved)} differ"
+    ranks = [run.ranks[rank] for rank in involved]
+    return Finding(
+        code="replicas_differ" if number else "initial_weights_differ",
+        message=f"{who} {when}, in {wording.listing(names)}",
+        rank=odd[0] if len(odd) == 1 else None,
+        ranks=odd or involved,
+        step=number,
+        tensor=names[0],
+        hint=_hint(ranks, number, names),
+    )
+
+
+def _hint(ranks: Sequence[RankEvidence], number: int, names: list[str]) -> str:
+    if not number or any(name in rank.steps[number - 1].initial and number > 1 for rank in ranks for name in names):
+        if len({rank.steps[max(number, 1) - 1].initial.get(names[0]) for rank in ranks}) > 1:
+            return (
+                "They were initialised differently. Seed every rank alike before building the model, or broadcast "
+                "rank 0's weights. If they are meant to differ, list them under `ignore`."
+            )
+    steps = {rank.rank: rank.steps[number - 1] for rank in ranks}
+    if len(rates := camps((rank, tuple(step.learning_rates)) for rank, step in steps.items())) > 1:
+        seen = [f"{wording.listing(steps[group[0]].learning_rates)} on rank {group[0]}" for group in rates[:2]]
+        return f"Their learning rates differ: {' but '.join(seen)}.\nDoes the schedule depend on a rank's own data?"
+    busiest = max(steps, key=lambda rank: steps[rank].collectives)
+    if any(step.collectives < steps[busiest].collectives and step.samples < steps[busiest].samples for step in steps.values()):
+        return (
+            f"Rank {busiest} ran more backward passes than the others before this step.\n"
+            "Did it skip optimizer.step() on a condition that only it could see?"
+        )
+    norms = [[step.gradient_norms.get(name, 0.0) for step in steps.values()] for name in names]
+    if all(math.isclose(norm, row[0], rel_tol=1e-5) for row in norms for norm in row):
+        return (
+            "Their gradients and learning rates agree.\n"
+            "Does the optimizer's state differ, or does something else write to the weights? If not, suspect memory."
+        )
+    return _why_gradients_differ(ranks, list(steps.values()), names)
+
+
+def _why_gradients_differ(ranks: Sequence[RankEvidence], steps: list[Step], names: list[str]) -> str:
+    traits = ranks[0].traits
+    uncarried = "Their gradients already differ, and no collective carried them.\n"
+    for listed, question in (
+        (traits.added_after_wrap, "Was {} added or replaced after the model was wrapped in DistributedDataParallel?"),
+        (traits.frozen_at_wrap, "{} was frozen when DistributedDataParallel wrapped the model. Wrap it again."),
+        (traits.never_wrapped, "{} is outside the module that DistributedDataParallel wraps."),
+    ):
+        if name := next((name for name in names if name in listed), None):
+            return uncarried + question.format(f"`{name.rpartition('.')[0] or name}`")
+    if traits.ddp and not any(step.collectives for step in steps):
+        if any(step.ddp_synced is False for step in steps):
+            return uncarried + "Every backward pass of this step ran under no_sync(); the last one must not."
+        return uncarried + "The forward pass bypassed DistributedDataParallel. Call the wrapper, not its .module."
+    if not any(step.collectives for step in steps):
+        return uncarried + "Wrap the model in DistributedDataParallel, or all-reduce the gradients."
+    return (
+        "Their gradients already differ, although a collective ran.\n"
+        "Is every gradient reduced, is each asynchronous call waited for, and does nothing change them afterwards?"
+    )
+
+
+def _uneven_steps(run: Run, cohorts: Cohorts) -> Finding | None:
+    groups = camps((rank.rank, len(rank.steps)) for rank in run.ranks)
+    finals = {rank.rank: rank.ended.final_weights if rank.ended else {} for rank in run.ranks}
+    ends_agree = all(finals.values()) and not _disagreements(cohorts, finals)
+    if not run.complete or len(groups) == 1 or ends_agree or any(rank.traits.ddp_join for rank in run.ranks):
+        return None
+    fewest, most = (pick(run.ranks, key=lambda rank: len(rank.steps)) for pick in (min, max))
+    odd = outsiders(groups)
+    return Finding(
+        code="step_counts_differ",
+        message=f"rank {fewest.rank} took {wording.count(len(fewest.steps), 'step')} "
+        f"while rank {most.rank} took {len(most.steps)}",
+        rank=odd[0] if len(odd) == 1 else None,
+        ranks=odd or [rank.rank for rank in run.ranks],
+        step=len(fewest.steps) + 1,
+        hint="Does a rank skip optimizer.step(), or stop, on a condition that only it can see?",
+    )
+
+
+CHECK = Definition("replicas", ReplicasOptions, judge)

@@ -1,0 +1,149 @@
+"""`resume`: stopping half way, and restarting from the script's own checkpoint, changes nothing."""
+
+from dataclasses import replace
+
+from pydantic import Field
+
+from harness import wording
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, require_complete, unverified
+from harness.checks.reruns import Parting, first_parting, same_samples
+from harness.checks.training import observe, require_training, training
+from harness.errors import Unverified, UsageError
+from harness.evidence.run import Run
+from harness.evidence.spec import RunSpec
+from harness.evidence.training import Step
+from harness.results.verdict import Finding
+from harness.scenario import fill_placeholders
+from harness.scenario.job import Job, Script
+from harness.scenario.options import Arguments, Options
+
+_OPTIMIZERS = 4  # a script's own step may hold several optimizers' steps
+_LOSSES = {
+    "weights": ("the weights", "Does it find the checkpoint, and load the model's state_dict on every rank?"),
+    "optimizer_state": ("the optimizer's state", "Save optimizer.state_dict(), and load it on every rank."),
+    "learning_rate": ("the learning rate", "Save the scheduler's state_dict(), and load it after the optimizer's."),
+    "random_state": ("the random state", "Save each rank's own generator states, and restore them last."),
+    "data_position": ("the position in the data", "Save the epoch and the batch within it, and skip to there."),
+    "other_state": ("some other state", "Does the script keep state of its own, such as a loss scale or a counter?"),
+}
+
+
+class ResumeOptions(Options):
+    args: Arguments = Field(
+        [], description="Added to the script's arguments. {steps} is the total to reach, and {checkpoint} a fresh path."
+    )
+
+    def problem(self, job: Job) -> str | None:
+        if not isinstance(job.workload, Script):
+            return "it restarts a script from its own checkpoint; set workload.script"
+        if job.workload.steps < 2:
+            return "it needs at least 2 steps; raise workload.steps"
+        if not any("{steps}" in argument for argument in (*job.workload.args, *self.args)):
+            return 'it must tell the script where to stop; set args, as in [--steps, "{steps}", --checkpoint, "{checkpoint}"]'
+        try:
+            fill_placeholders(
+                self.args,
+                seed=job.seed,
+                world_size=job.world_size,
+                data_parallel_size=job.data_parallel_size,
+                global_batch=job.workload.global_batch,
+                steps=job.workload.steps,
+            )
+        except UsageError as error:
+            return str(error)
+        return None
+
+
+def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
+    script = job.workload
+    assert isinstance(script, Script)
+    if not runs.shares_files:
+        message = "the nodes share no scratch space, so one could not read another's checkpoint"
+        return unverified("no_shared_files", message, "Run this check with the local launcher.")
+
+    def run_to(steps: int, name: str, view: str | None) -> Run:
+        workload = replace(script, args=(*script.args, *options.args), steps=steps)
+        limit = _OPTIMIZERS * script.steps + 1
+        program = training(job, runs.setting, workload, steps=limit, view=view, record_state=True)
+        spec = RunSpec(name=name, world_size=job.world_size, program=program)
+        return runs.get(spec) if name == "resumed" else _ended_by_itself(observe(runs, spec), steps)
+
+    straight = run_to(script.steps, "straight", None)
+    half = run_to(script.steps // 2, "first half", "resume")
+    cut, total = len(half.ranks[0].steps), len(straight.ranks[0].steps)
+    if cut >= total:
+        raise _does_not_stop(script.steps // 2)
+    if parting := first_parting(straight, half, to_the_end=False):
+        return _halves_differ(straight, half, parting)
+    resumed = run_to(script.steps, "resumed", "resume")
+    if parting := first_parting(straight, resumed, cut, to_the_end=resumed.complete):
+        return failed([_finding(straight, resumed, cut, parting)])
+    require_complete(resumed)
+    message = f"stopped after step {cut} and restarted, it matched a straight run bit for bit up to step {total}"
+    return passed(message, metrics={"steps": total, "stopped_after": cut})
+
+
+def _ended_by_itself(run: Run, steps: int) -> Run:
+    require_training(run)
+    if any(rank.ended and rank.ended.how == "parked" for rank in run.ranks):
+        raise _does_not_stop(steps)
+    return run
+
+
+def _does_not_stop(steps: int) -> Unverified:
+    hint = "{steps} must reach the argument that sets the total number of optimizer steps."
+    return Unverified("does_not_stop", f"the script did not stop when it was told to take {steps} steps", hint)
+
+
+def _halves_differ(straight: Run, half: Run, parting: Parting) -> Judgement:
+    message = f"the run that stops half way already differs from the straight one at step {parting.step}"
+    pairs = zip(straight.ranks[0].steps[: parting.step], half.ranks[0].steps, strict=False)
+    if any(one.learning_rates != other.learning_rates for one, other in pairs):
+        hint = "Its learning rate follows {steps}. Give {steps} to an argument that only stops the run."
+        return unverified("schedule_follows_steps", message, hint)
+    return unverified("not_repeatable", message, "Make `repeatable` pass first.")
+
+
+def _finding(straight: Run, resumed: Run, cut: int, parting: Parting) -> Finding:
+    lost: dict[str, list[int]] = {kind: [] for kind in _LOSSES}
+    for one, other in zip(straight.ranks, resumed.ranks, strict=True):
+        pairs = zip(one.steps[cut : parting.step], other.steps, strict=False)
+        for kind in {kind for before, after in pairs for kind in _lost(before, after)}:
+            lost[kind].append(one.rank)
+    kinds = ["weights"] if lost["weights"] else [kind for kind, ranks in lost.items() if ranks] or ["other_state"]
+    ranks = lost[kinds[0]] or parting.ranks
+    where = f" on {wording.ranks(ranks)}" if len(ranks) < len(straight.ranks) else ""
+    message = (
+        f"restarting after step {cut} lost {wording.listing(_LOSSES[kind][0] for kind in kinds)}{where}; "
+        f"the run differs from step {parting.step}, in {wording.listing(parting.tensors)}"
+    )
+    hint = "\n".join(_LOSSES[kind][1] for kind in kinds)
+    if not parting.tensors:
+        taken, due = len(resumed.ranks[ranks[0]].steps), len(straight.ranks[ranks[0]].steps) - cut
+        kinds, hint = ["step_count"], "Does the checkpoint hold the number of steps that were completed?"
+        message = f"restarted after step {cut}, the script took {wording.count(taken, 'step')} where {due} remained"
+    return Finding(
+        code=kinds[0],
+        message=message,
+        rank=ranks[0] if len(ranks) == 1 else None,
+        ranks=ranks,
+        step=parting.step,
+        tensor=next(iter(parting.tensors), None),
+        hint=hint,
+    )
+
+
+def _lost(straight: Step, resumed: Step) -> list[str]:
+    one, other = straight.state, resumed.state
+    assert one and other
+    differs = {
+        "weights": any(one.weights.get(name, digest) != digest for name, digest in other.weights.items()),
+        "optimizer_state": one.optimizer != other.optimizer,
+        "learning_rate": straight.learning_rates != resumed.learning_rates,
+        "random_state": any(one.random.get(name) != other.random.get(name) for name in straight.drew),
+        "data_position": not same_samples(straight, resumed),
+    }
+    return [kind for kind, is_lost in differs.items() if is_lost]
+
+
+CHECK = Definition("resume", ResumeOptions, judge)

@@ -1,0 +1,130 @@
+"""The training runs that several checks share, and what must hold before one can pass."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from harness import wording
+from harness.checks.base import Runs, require_complete
+from harness.errors import Unverified
+from harness.evidence.run import RankEvidence, Run
+from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.training import TensorInfo
+from harness.scenario import fill_placeholders
+from harness.scenario.job import BuiltIn, Job, Workload
+from harness.workloads import shapes
+
+MAIN = "training"
+T = TypeVar("T")
+
+
+def training(
+    job: Job, setting: Setting, workload: Workload | None = None, world_size: int | None = None, **changes: Any
+) -> Training:
+    """The job's workload, or another, as a program. A world size of 1 gives the unsplit reference."""
+    workload, world_size = workload or job.workload, world_size or job.world_size
+    parts = job.model_parallel_size if world_size > 1 else 1
+    if isinstance(workload, BuiltIn):
+        args = shapes.arguments(workload.name, workload.strategy, workload.shape, workload.precision)
+        options = {"steps": workload.steps, "global-batch": workload.global_batch, "seed": job.seed}
+        options |= {"model-parallel-size": parts}
+        args += [f"--{name}={value}" for name, value in options.items()]
+        args += [f"--backend={setting.backend}", f"--device={setting.device}"]
+        shares = shapes.data_parallel_size(workload.strategy, world_size, parts)
+        program = Training(
+            module="harness.workloads.train",
+            args=args,
+            steps=workload.steps,
+            users=False,
+            model_group_size=world_size // shares,
+        )
+    else:
+        args = fill_placeholders(
+            workload.args,
+            seed=job.seed,
+            world_size=world_size,
+            data_parallel_size=world_size // parts,
+            global_batch=workload.global_batch,
+            steps=workload.steps,
+        )
+        program = Training(
+            script=str(workload.script) if workload.script else None,
+            module=workload.module,
+            args=args,
+            steps=workload.steps,
+            preseed=workload.preseed,
+            model_group_size=parts,
+        )
+    return program.model_copy(update=changes)
+
+
+def main_spec(job: Job, setting: Setting) -> RunSpec:
+    return RunSpec(name=MAIN, world_size=job.world_size, program=training(job, setting, faults=list(job.faults)))
+
+
+def observe(runs: Runs, spec: RunSpec) -> Run:
+    """The run, if it shows distributed training at all. It may have broken off, and still show a fault."""
+    run = runs.get(spec)
+    if not any(rank.steps for rank in run.ranks):
+        require_complete(run)
+        raise _no_steps(run)
+    if spec.world_size > 1 and not any(rank.traits.communicated for rank in run.ranks):
+        require_complete(run)
+        joined = any(rank.joined for rank in run.ranks)
+        raise Unverified(
+            "no_communication",
+            f"the {spec.world_size} ranks {'issued no collective' if joined else 'joined no process group'}, "
+            "so each trained a copy of its own",
+            ("W" if joined else "Call init_process_group, and w") + "rap the model in DistributedDataParallel.",
+        )
+    return run
+
+
+def require_training(run: Run) -> None:
+    """What a pass needs besides the absence of a fault."""
+    require_complete(run)
+    if idle := [rank.rank for rank in run.ranks if not rank.steps]:
+        raise Unverified("no_steps", f"{wording.ranks(idle)} took no optimizer step")
+    if not any(norm > 0 for rank in run.ranks for step in rank.steps for norm in step.gradient_norms.values()):
+        raise Unverified(
+            "no_gradients",
+            "no step had a gradient other than zero or NaN, so nothing was trained",
+            "Does the optimizer hold the parameters of the model that runs, and is zero_grad called before backward?",
+        )
+
+
+def tensors_of(rank: RankEvidence) -> dict[str, TensorInfo]:
+    return {name: info for step in rank.steps for name, info in step.tensors.items()}
+
+
+def data_ranks(run: Run) -> list[RankEvidence]:
+    """One rank for each share of the data."""
+    leaders: dict[int, RankEvidence] = {}
+    for rank in run.ranks:
+        leaders.setdefault(rank.rank if rank.traits.data_rank is None else rank.traits.data_rank, rank)
+    return list(leaders.values())
+
+
+def camps(opinions: Iterable[tuple[int, T]]) -> list[list[int]]:
+    """Ranks grouped by what they hold, the largest group first."""
+    groups: dict[T, list[int]] = {}
+    for rank, opinion in opinions:
+        groups.setdefault(opinion, []).append(rank)
+    return sorted(groups.values(), key=lambda group: -len(group))
+
+
+def outsiders(groups: list[list[int]]) -> list[int]:
+    """The ranks outside the largest group, if it is larger than any other."""
+    if len(groups) < 2 or len(groups[0]) == len(groups[1]):
+        return []
+    return sorted(rank for group in groups[1:] for rank in group)
+
+
+def _no_steps(run: Run) -> Unverified:
+    if skipped := max(rank.traits.unapplied_steps for rank in run.ranks):
+        message = f"GradScaler skipped all {wording.count(skipped, 'step')}, because no gradient was finite"
+        return Unverified("no_steps", message, "Look for a NaN in the loss, or lower the scaler's init_scale.")
+    return Unverified(
+        "no_steps",
+        "the script ended without an optimizer step",
+        "The harness sees steps of torch.optim.Optimizer and its subclasses. Do the script's arguments let it train?",
+    )

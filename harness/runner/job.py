@@ -1,0 +1,85 @@
+"""Runs one job's checks, and writes its verdicts whatever happens."""
+
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from harness.checks import CHECKS, baseline as baseline_check
+from harness.checks.base import Judgement, unverified
+from harness.errors import HarnessError, Interrupted, Unverified
+from harness.launch.fleet import Launcher
+from harness.progress import Progress
+from harness.results.folder import ResultsFolder
+from harness.results.verdict import Finding, JobResult, Summary
+from harness.runner import setting
+from harness.runner.logs import Logs
+from harness.runner.runs import JobRuns
+from harness.runner.signals import Signals
+from harness.runner.verdicts import Outcome, job_result, rank_verdicts
+from harness.scenario.checklist import ALWAYS
+from harness.scenario.job import Job
+
+
+def run_job(
+    job: Job,
+    launcher: Launcher,
+    folder: ResultsFolder,
+    *,
+    baseline: Summary | None = None,
+    progress: Progress | None = None,
+    signals: Signals | None = None,
+) -> JobResult:
+    progress, signals = progress or Progress(), signals or Signals()
+    started = time.monotonic()
+    logs = Logs(folder.logs(job.name))
+    outcome = Outcome(job)
+    with ExitStack() as stack:
+        try:
+            with signals.interruptible():
+                fleet = stack.enter_context(launcher.fleet(job))
+                runs = JobRuns(fleet, setting.resolve(job, fleet), logs, progress)
+        except (HarnessError, Interrupted) as obstacle:
+            outcome.judgements = dict.fromkeys(job.checks, _undecided(obstacle))
+        else:
+            _judge_checks(outcome, runs, progress, signals)
+    if baseline is not None:
+        earlier = next((other for other in baseline.jobs if other.name == job.name), None)
+        so_far = job_result(outcome)
+        judge = partial(baseline_check.judge, job, so_far.checks, so_far.environment, earlier)
+        outcome.judgements["baseline"] = _judged(judge, signals)
+    result = job_result(outcome)
+    result.seconds = round(time.monotonic() - started, 3)
+    folder.write_job(result, rank_verdicts(outcome, result))
+    return result
+
+
+def _judge_checks(outcome: Outcome, runs: JobRuns, progress: Progress, signals: Signals) -> None:
+    job, judged = outcome.job, {}
+    for name in sorted(job.checks, key=lambda name: name == ALWAYS):  # `liveness` looks back on all the runs
+        progress.check_started(name)
+        runs.asked = outcome.runs_of[name] = []
+        judged[name] = _judged(partial(CHECKS[name].judge, job, job.checks[name], runs), signals)
+    outcome.judgements = {name: judged[name] for name in job.checks}
+    outcome.setting, outcome.runs, outcome.mapped_cuda = runs.setting, runs.so_far, runs.maps_cuda
+
+
+def _judged(judge: Callable[[], Judgement], signals: Signals) -> Judgement:
+    try:
+        with signals.interruptible():
+            return judge()
+    except (Exception, Interrupted) as obstacle:
+        return _undecided(obstacle)
+
+
+def _undecided(obstacle: BaseException) -> Judgement:
+    if isinstance(obstacle, Interrupted):
+        return unverified("interrupted", "a signal stopped the harness before this was decided")
+    if isinstance(obstacle, Unverified):
+        return unverified(obstacle.reason, obstacle.message, obstacle.hint)
+    if isinstance(obstacle, HarnessError):
+        return Judgement("error", str(obstacle), "harness_error")
+    message = f"the harness failed with {type(obstacle).__name__}: {obstacle}"
+    stack = "".join(traceback.format_exception(obstacle))
+    return Judgement("error", message, "harness_error", [Finding(code="harness_error", message=message, stack=stack)])

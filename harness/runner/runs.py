@@ -1,0 +1,95 @@
+"""Gives checks the runs that they ask for, each run once."""
+
+import re
+from functools import partial
+
+from harness import wording
+from harness.errors import HarnessError, Unverified
+from harness.evidence.run import Run
+from harness.evidence.spec import RunSpec, Setting, Training
+from harness.launch.fleet import Fleet
+from harness.launch.supervisor import Supervisor
+from harness.progress import Progress
+from harness.runner.logs import Logs
+
+_SPARE_BYTES = 64 << 20
+_ABOUT_CUDA = re.compile(
+    r"not compiled with CUDA|no CUDA GPUs|no NVIDIA driver|dummy base class|'CUDA' backend|NCCL built in|_cuda_\w+'",
+    re.IGNORECASE,
+)
+
+
+class JobRuns:
+    def __init__(self, fleet: Fleet, setting: Setting, logs: Logs, progress: Progress) -> None:
+        self.setting = setting
+        self.shares_files = fleet.shares_files
+        self.so_far: list[Run] = []
+        self.asked: list[Run] = []  # with repeats, so that the runner can tell which check used which
+        self.maps_cuda = False
+        self._fleet, self._logs, self._progress = fleet, logs, progress
+        self._known: dict[str, Run] = {}
+
+    def get(self, spec: RunSpec) -> Run:
+        key = spec.model_dump_json()
+        if key not in self._known:
+            self._known[key] = self._run_where_it_can(spec)
+            self.so_far.append(self._known[key])
+        run = self._known[key]
+        self.asked.append(run)
+        if obstacle := run.obstacle:
+            if obstacle.reason == "harness_error":
+                raise HarnessError(f"{obstacle.message}. This is a fault of the harness; the log has its traceback.")
+            raise Unverified(obstacle.reason or "unable", obstacle.message, obstacle.hint)
+        return run
+
+    def reserve(self, number_of_bytes: int) -> None:
+        if number_of_bytes + _SPARE_BYTES > (free := self._fleet.free_bytes()):
+            raise Unverified(
+                "no_scratch_space",
+                f"this needs {wording.size(number_of_bytes + _SPARE_BYTES)} of scratch space, "
+                f"and {wording.size(free)} is free",
+                "Point TMPDIR at a folder with more room, or use fewer steps.",
+            )
+
+    def _run_where_it_can(self, spec: RunSpec) -> Run:
+        """A script that dies before its first step gets one try with the CPU standing in for CUDA."""
+        program = spec.program
+        if not (isinstance(program, Training) and program.users and self.setting.device == "cpu"):
+            return self._run(spec)
+        mapped_spec = spec.model_copy(update={"program": program.model_copy(update={"map_cuda": True})})
+        if self.maps_cuda:
+            return _noting_cuda(self._run(mapped_spec))
+        run = self._run(spec)
+        if not run.obstacle and _gave_up_at_once(run):
+            mapped = self._run(mapped_spec)
+            if any(rank.traits.mapped_cuda for rank in mapped.ranks):
+                self.maps_cuda = True
+                return _noting_cuda(mapped)
+        return _noting_cuda(run)
+
+    def _run(self, spec: RunSpec) -> Run:
+        log = partial(self._logs.write, spec.name)
+        try:
+            run = Supervisor(self._fleet, spec, self.setting, log, self._progress.stepped).run()
+        except OSError as error:
+            raise HarnessError(f"cannot run {wording.count(spec.world_size, 'rank')}: {error}") from error
+        anchoring = spec.program.anchoring if isinstance(spec.program, Training) else None
+        if anchoring and anchoring.role == "store" and run.complete:
+            self._fleet.share(anchoring.folder)
+        return run
+
+
+def _gave_up_at_once(run: Run) -> bool:
+    raised = any(rank.ended and rank.ended.how in ("raised", "exited") for rank in run.ranks)
+    return raised and not any(rank.steps for rank in run.ranks)
+
+
+def _noting_cuda(run: Run) -> Run:
+    """A script that needs a real GPU has no fault for lacking one."""
+    for rank in run.ranks:
+        if (ended := rank.ended) and ended.how == "raised" and _ABOUT_CUDA.search(ended.message):
+            where = f" at {ended.position.location}" if ended.position and ended.position.location else ""
+            ended.how, ended.reason = "unable", "needs_cuda"
+            ended.message = f"the script needs CUDA{where} in a way that the CPU cannot stand in for: {ended.message}"
+            ended.hint = "Run it on GPUs, with --set backend=nccl."
+    return run

@@ -1,0 +1,93 @@
+"""Runs a list of jobs into one results folder."""
+
+import signal
+import time
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+
+from harness import wording
+from harness.errors import HarnessError, UsageError
+from harness.launch.fleet import Launcher
+from harness.progress import Progress
+from harness.report import write_reports
+from harness.results.folder import ResultsFolder
+from harness.results.verdict import JobResult, Summary, exit_code, worst
+from harness.runner.job import run_job
+from harness.runner.signals import Signals
+from harness.scenario.job import Job
+
+
+def run_jobs(
+    jobs: Sequence[Job],
+    *,
+    out: Path | None,
+    launcher: Launcher,
+    baseline: Path | None = None,
+    progress: Progress | None = None,
+) -> tuple[Summary, Path]:
+    """The summary and its folder. The caller opens and closes the launcher."""
+    progress = progress or Progress()
+    earlier = _read_baseline(baseline) if baseline else None  # first, since `out` may be the same folder
+    started, clock = datetime.now(timezone.utc), time.monotonic()
+    signals = Signals()
+    results: list[JobResult] = []
+    trouble: HarnessError | None = None
+
+    def summarise() -> Summary:
+        summary = Summary(
+            status=worst(result.status for result in results),
+            exit_code=exit_code(results),
+            harness_version=_version(),
+            started=started.isoformat(timespec="seconds"),
+            seconds=round(time.monotonic() - clock, 3),
+            jobs=results,
+        )
+        return _with_early_end(summary, len(jobs), signals.received, trouble)
+
+    with signals.caught(), ResultsFolder.open(out) as folder:
+        try:
+            for number, job in enumerate(jobs, start=1):
+                if signals.received:
+                    break
+                progress.job_started(job.name, number, len(jobs))
+                results.append(run_job(job, launcher, folder, baseline=earlier, progress=progress, signals=signals))
+                progress.job_finished(results[-1])
+        except HarnessError as error:
+            trouble = error
+        summary = summarise()
+        try:
+            folder.write_summary(summary)
+            write_reports(summary, folder)
+        except HarnessError as error:
+            trouble = trouble or error
+            summary = summarise()
+    return summary, folder.path
+
+
+def _with_early_end(summary: Summary, planned: int, received: int | None, trouble: HarnessError | None) -> Summary:
+    left = planned - len(summary.jobs)
+    not_run = f" {wording.count(left, 'job')} did not finish." if left else ""
+    if received:
+        summary.message = f"Interrupted by {signal.Signals(received).name}.{not_run}"
+        summary.status, summary.exit_code = worst([summary.status, "unverified"]), 128 + received
+    elif trouble:
+        summary.message = f"{trouble}{not_run}"
+        summary.status = worst([summary.status, "error"])
+        summary.exit_code = 1 if summary.exit_code == 1 else HarnessError.exit_code
+    return summary
+
+
+def _read_baseline(path: Path) -> Summary:
+    try:
+        return ResultsFolder(path).read_summary()
+    except HarnessError as error:
+        raise UsageError(f"--baseline: {error}") from error
+
+
+def _version() -> str:
+    try:
+        return metadata.version("distributed-harness")
+    except metadata.PackageNotFoundError:
+        return ""

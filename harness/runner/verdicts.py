@@ -1,0 +1,159 @@
+"""Turns a job's judgements and evidence into its result and its ranks' verdicts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from harness import wording
+from harness.checks.base import Judgement
+from harness.checks.training import MAIN
+from harness.evidence.run import Run
+from harness.evidence.spec import Setting
+from harness.results.verdict import Check, JobResult, RankVerdict, Status, worst
+from harness.runner.expectation import apply_expectation
+from harness.scenario import rerun_command
+from harness.scenario.checklist import ALWAYS
+from harness.scenario.job import BuiltIn, Job
+
+_MAPPED = "The script asks for CUDA or NCCL, so the CPU and gloo stood in for them."
+
+
+@dataclass
+class Outcome:
+    job: Job
+    judgements: dict[str, Judgement] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+    runs_of: dict[str, list[Run]] = field(default_factory=dict)  # by check
+    setting: Setting | None = None  # None if nothing could run
+    mapped_cuda: bool = False
+
+    def whole_runs(self) -> list[Run]:
+        """Those with all the job's ranks, the main training run first."""
+        runs = [run for run in self.runs if run.spec.world_size == self.job.world_size]
+        return sorted(runs, key=lambda run: run.spec.name != MAIN)
+
+
+def job_result(outcome: Outcome) -> JobResult:
+    job = outcome.job
+    built_in = job.workload if isinstance(job.workload, BuiltIn) else None
+    checks = [_check(job, name, judgement) for name, judgement in outcome.judgements.items()]
+    status, message = _status(outcome, checks)
+    return JobResult(
+        name=job.name,
+        status=status,
+        message=" ".join(filter(None, [message, _MAPPED if outcome.mapped_cuda else ""])),
+        scenario=str(job.source) if job.source else None,
+        world_size=job.world_size,
+        backend=outcome.setting.backend if outcome.setting else job.backend,
+        seed=job.seed,
+        determinism=job.determinism.mode,
+        precision=built_in.precision if built_in else None,
+        strategy=built_in.strategy if built_in else None,
+        workload=str(job.workload),
+        nodes=job.nodes,
+        image=job.image,
+        allow_unverified=job.allow_unverified,
+        faults=[
+            fault.model_dump(exclude_none=True, exclude=None if fault.kind == "slow" else {"seconds"})
+            for fault in job.faults
+        ],
+        environment=_environment(outcome, outcome.whole_runs(), 0) | _weights_digest(outcome),
+        checks=checks,
+    )
+
+
+def rank_verdicts(outcome: Outcome, result: JobResult) -> list[RankVerdict]:
+    runs = outcome.whole_runs()
+    verdicts = []
+    for rank in range(result.world_size):
+        checks = [_for_rank(check, outcome.judgements[check.name], rank) for check in result.checks]
+        is_cleared = result.status == "fail" and not outcome.job.expect
+        joined = next((joined for run in runs if (joined := run.ranks[rank].joined)), None)
+        verdicts.append(
+            RankVerdict(
+                job=result.name,
+                rank=rank,
+                world_size=result.world_size,
+                status=worst(check.status for check in checks) if is_cleared else result.status,
+                backend=joined.backend if joined else None,
+                environment=_environment(outcome, runs, rank),
+                faults=result.faults,
+                checks=checks,
+            )
+        )
+    return verdicts
+
+
+def _check(job: Job, name: str, judgement: Judgement) -> Check:
+    settled = judgement.status in ("pass", "skip")
+    return Check(
+        name=name,
+        status=judgement.status,
+        reason=judgement.reason,
+        message=judgement.message,
+        findings=judgement.findings,
+        metrics=judgement.metrics,
+        series=judgement.series,
+        rerun=None if settled else rerun_command(job, name if name in job.checks else ALWAYS),
+    )
+
+
+def _for_rank(check: Check, judgement: Judgement, rank: int) -> Check:
+    own: dict[str, Any] = {
+        "metrics": check.metrics | judgement.rank_metrics.get(rank, {}),
+        "series": check.series | judgement.rank_series.get(rank, {}),
+    }
+    if rank in judgement.cleared_ranks:
+        message = f"right on this rank, but {check.message}"
+        own |= {"status": "pass", "reason": None, "message": message, "findings": [], "expected_failure": False}
+    return check.model_copy(update=own)
+
+
+def _status(outcome: Outcome, checks: list[Check]) -> tuple[Status, str]:
+    job = outcome.job
+    status = worst(check.status for check in checks)
+    message = ""
+    if job.expect:
+        status, message = apply_expectation(job.expect, checks, outcome.runs_of)
+    elif status in ("pass", "skip") and not any(check.status == "pass" and check.name != ALWAYS for check in checks):
+        return "unverified", "No check besides liveness had anything to verify. Add one that applies, such as finite."
+    if doubt := _faults_not_injected(outcome):
+        return ("unverified", doubt) if status == "pass" or (job.expect and status == "fail") else (status, message)
+    if status == "pass" and (doubt := _other_backend(outcome)):
+        return "unverified", doubt
+    return status, message
+
+
+def _other_backend(outcome: Outcome) -> str | None:
+    wanted = outcome.setting.backend if outcome.setting else None
+    seen = {rank.joined.backend for run in outcome.runs for rank in run.ranks if rank.joined} - {wanted}
+    if not seen:
+        return None
+    other = min(seen)
+    return f"The ranks used {other}, so {wanted} was not tested. Make the script use it, or --set backend={other}."
+
+
+def _faults_not_injected(outcome: Outcome) -> str | None:
+    main = next((run for run in outcome.runs if run.spec.name == MAIN and run.complete), None)
+    missed = [fault for fault in outcome.job.faults if main and not any(fault in rank.injected for rank in main.ranks)]
+    if not (main and missed):
+        return None
+    steps = wording.count(max(len(rank.steps) for rank in main.ranks), "step")
+    return f"The {missed[0].kind} fault at step {missed[0].step} was never injected: the run took {steps}."
+
+
+def _environment(outcome: Outcome, runs: list[Run], rank: int) -> dict[str, Any]:
+    evidence = next((run.ranks[rank] for run in runs if run.ranks[rank].environment), None)
+    if evidence is None:
+        return {}
+    mapped = {"cuda_mapped_to_cpu": True} if outcome.mapped_cuda else {}
+    return evidence.environment | (evidence.ended.settings if evidence.ended else {}) | mapped
+
+
+def _weights_digest(outcome: Outcome) -> dict[str, str]:
+    main = next((run for run in outcome.runs if run.spec.name == MAIN and run.complete), None)
+    if main is None or not all(rank.steps for rank in main.ranks):
+        return {}
+    distinct = dict.fromkeys(repr(sorted(rank.steps[-1].weights.items())) for rank in main.ranks)
+    return {"weights_digest": xxhash.xxh3_64_hexdigest("".join(distinct))}
