@@ -68,7 +68,10 @@ def _finding(job: Job, runs: Runs, run: Run, number: int) -> Finding:
 def _origin(job: Job, runs: Runs, steps: dict[int, Step], affected: list[int], number: int) -> tuple[list[int], str]:
     """The ranks on which the value arose, before a reduction spread it."""
     if origin := [rank for rank, step in steps.items() if step.loss is not None and not math.isfinite(step.loss)]:
-        return origin, f"The loss was already {steps[origin[0]].loss}. Look at that step's samples, and at the forward pass."
+        return (
+            origin,
+            f"The loss was already {steps[origin[0]].loss}. Look at that step's samples, and at the forward pass.",
+        )
     if len(affected) < len(steps):
         return affected, "The other ranks' gradients were finite, so it arose after the reduction, or without one."
     program = training(job, runs.setting, steps=number, trace_nonfinite=True, faults=list(job.faults))

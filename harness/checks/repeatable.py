@@ -40,7 +40,9 @@ def judge(job: Job, options: RepeatableOptions, runs: Runs) -> Judgement:
 def _explain(job: Job, runs: Runs, first: Run, second: Run, parting: Parting) -> Judgement:
     one, other = first.ranks[parting.ranks[0]], second.ranks[parting.ranks[0]]
     tensors = wording.listing(parting.tensors)
-    unseeded = any(_setting(a, "torch_seed") != _setting(b, "torch_seed") for a, b in zip(first.ranks, second.ranks, strict=True))
+    unseeded = any(
+        _setting(a, "torch_seed") != _setting(b, "torch_seed") for a, b in zip(first.ranks, second.ranks, strict=True)
+    )
     resampled = [
         (step.number, rank.rank)
         for rank, again in zip(first.ranks, second.ranks, strict=True)
@@ -54,7 +56,9 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, parting: Parting) ->
     elif resampled:
         ranks = [rank for number, rank in sorted(resampled) if number == min(resampled)[0]]
         code, message = "samples", f"a second run trains on other samples at step {min(resampled)[0]}"
-        hint = "Seed every generator that the data goes through: torch's, numpy's, Python's and any of the script's own."
+        hint = (
+            "Seed every generator that the data goes through: torch's, numpy's, Python's and any of the script's own."
+        )
     elif not parting.tensors:
         code, message = "step_count", f"a second run took {len(other.steps)} steps, and the first {len(one.steps)}"
         hint = "Does the script stop, or skip steps, by the clock?"
@@ -99,7 +103,9 @@ def _setting(rank: RankEvidence, name: str) -> object:
 
 
 def _nondeterministic_ops(run: Run) -> list[str]:
-    return sorted({op for rank in run.ranks if rank.ended for op in rank.ended.settings.get("nondeterministic_ops", ())})
+    return sorted(
+        {op for rank in run.ranks if rank.ended for op in rank.ended.settings.get("nondeterministic_ops", ())}
+    )
 
 
 CHECK = Definition("repeatable", RepeatableOptions, judge)

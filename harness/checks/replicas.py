@@ -52,8 +52,13 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
         return skipped("sharded", "every parameter is sharded, so no rank holds a replica")
     if not any(step.collectives for rank in run.ranks for step in rank.steps):
         message = "the replicas agree, but no collective ran during training, so each rank computed the same by itself"
-        return unverified("no_communication", message, "Are the gradients reduced, and does each rank get its own data?")
-    left_out = [f"{len(ignored)} ignored" * bool(ignored), f"{len(rest := names - compared - ignored)} sharded" * bool(rest)]
+        return unverified(
+            "no_communication", message, "Are the gradients reduced, and does each rank get its own data?"
+        )
+    left_out = [
+        f"{len(ignored)} ignored" * bool(ignored),
+        f"{len(rest := names - compared - ignored)} sharded" * bool(rest),
+    ]
     return passed(
         f"{wording.count(len(compared), 'tensor')} bitwise equal on {job.world_size} ranks after each of "
         f"{wording.count(last, 'step')}" + "".join(f"; {part}" for part in left_out if part),
@@ -175,7 +180,10 @@ def _hint(ranks: Sequence[RankEvidence], number: int, names: list[str]) -> str:
         seen = [f"{wording.listing(steps[group[0]].learning_rates)} on rank {group[0]}" for group in rates[:2]]
         return f"Their learning rates differ: {' but '.join(seen)}.\nDoes the schedule depend on a rank's own data?"
     busiest = max(steps, key=lambda rank: steps[rank].collectives)
-    if any(step.collectives < steps[busiest].collectives and step.samples < steps[busiest].samples for step in steps.values()):
+    if any(
+        step.collectives < steps[busiest].collectives and step.samples < steps[busiest].samples
+        for step in steps.values()
+    ):
         return (
             f"Rank {busiest} ran more backward passes than the others before this step.\n"
             "Did it skip optimizer.step() on a condition that only it could see?"

@@ -79,7 +79,9 @@ class Locator:
 
 
 def _unescape(filename: str) -> str:
-    return re.sub(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8}))", lambda match: chr(int(match[match.lastindex or 0], 16)), filename)
+    return re.sub(
+        r"\\(?:x(\w{2})|u(\w{4})|U(\w{8}))", lambda match: chr(int(match[match.lastindex or 0], 16)), filename
+    )
 
 
 def _from_program_start(frames: Sequence[FrameSummary]) -> Sequence[FrameSummary]:

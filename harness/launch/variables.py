@@ -33,7 +33,12 @@ def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, por
     frameworks = {
         f"{prefix}_{key}": value
         for prefix in ("PL_TRAINER", "LT")
-        for key, value in {"ACCELERATOR": accelerator, "STRATEGY": "ddp", "DEVICES": per_node, "NUM_NODES": nodes}.items()
+        for key, value in {
+            "ACCELERATOR": accelerator,
+            "STRATEGY": "ddp",
+            "DEVICES": per_node,
+            "NUM_NODES": nodes,
+        }.items()
     }
     defaults: dict[str, object] = {**frameworks, "LT_CLI_USED": 1, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     if setting.device == "cpu":

@@ -25,7 +25,7 @@ def run_as_main(assignment: Assignment, program: Training) -> None:
     if program.users:
         os.chdir(root + assignment.setting.folder)
         os.environ["PWD"] = os.getcwd()
-    checkpoint = os.path.join(root or assignment.scratch, ".harness-checkpoint")
+    checkpoint = os.path.join(root or assignment.scratch, "harness-checkpoint")
     arguments = [argument.replace("{checkpoint}", checkpoint) for argument in program.args]
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins

@@ -59,7 +59,7 @@ def run_jobs(
         summary = summarise()
         try:
             folder.write_summary(summary)
-            write_reports(summary, folder)
+            write_reports(summary, folder.path)
         except HarnessError as error:
             trouble = trouble or error
             summary = summarise()

@@ -19,7 +19,9 @@ class Signals:
     def caught(self) -> Iterator[None]:
         in_main_thread = threading.current_thread() is threading.main_thread()
         # Under nohup, SIGHUP stays ignored.
-        wanted = [number for number in _SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+        wanted = [
+            number for number in _SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+        ]
         earlier = {number: signal.signal(number, self._handle) for number in wanted if in_main_thread}
         try:
             yield

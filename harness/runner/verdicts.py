@@ -156,4 +156,4 @@ def _weights_digest(outcome: Outcome) -> dict[str, str]:
     if main is None or not all(rank.steps for rank in main.ranks):
         return {}
     distinct = dict.fromkeys(repr(sorted(rank.steps[-1].weights.items())) for rank in main.ranks)
-    return {"weights_digest": xxhash.xxh3_64_hexdigest("".join(distinct))}
+    return {"weights_digest": xxhash.xxh3_64_hexdigest("".join(distinct).encode())}

@@ -71,11 +71,15 @@ def _in_epoch(steps: dict[int, list[tuple[int, Batch]]]) -> Overlap | None:
                     clashes[earlier.rank, rank].append((earlier, sighting))
     verdicts = {pair: _same_data(sightings) for pair, sightings in clashes.items()}
     certain = any(verdicts.values())
-    repeats = [clash for pair, same in verdicts.items() if (same if certain else same is None) for clash in clashes[pair]]
+    repeats = [
+        clash for pair, same in verdicts.items() if (same if certain else same is None) for clash in clashes[pair]
+    ]
     if not repeats:
         return None
     earlier, later = min(repeats, key=lambda clash: clash[1].step)
-    involved = {sighting.rank for one, other in repeats if earlier.rank in (one.rank, other.rank) for sighting in (one, other)}
+    involved = {
+        sighting.rank for one, other in repeats if earlier.rank in (one.rank, other.rank) for sighting in (one, other)
+    }
     identical = earlier.batch.indices == later.batch.indices
     return Overlap(later.step, sorted(involved), len(repeats), seen, identical, certain)
 

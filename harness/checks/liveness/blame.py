@@ -28,7 +28,10 @@ def explain(run: Run) -> list[Finding]:
         findings = [_mismatch(run)]
     if isinstance(run.spec.program, Training) and run.spec.name == MAIN:
         return findings
-    return [finding.model_copy(update={"message": f"in the run '{run.spec.name}', {finding.message}"}) for finding in findings]
+    return [
+        finding.model_copy(update={"message": f"in the run '{run.spec.name}', {finding.message}"})
+        for finding in findings
+    ]
 
 
 def _finding(run: Run, code: str, message: str, culprits: list[RankEvidence], hint: str | None) -> Finding:
@@ -124,7 +127,9 @@ def _mismatch(run: Run) -> Finding:
     left = [rank for rank in run.ranks if where.has_left(rank)]
     odd = [run.ranks[rank] for rank in outsiders(groups)]
     lengths = {rank.rank: rank.traits.loader_length for rank in run.ranks if rank.traits.loader_length}
-    hint = "Every rank must issue the same collectives in the same order. Is one inside a branch that depends on the rank?"
+    hint = (
+        "Every rank must issue the same collectives in the same order. Is one inside a branch that depends on the rank?"
+    )
     if len(set(lengths.values())) > 1:
         longest, shortest = max(lengths, key=lengths.__getitem__), min(lengths, key=lengths.__getitem__)
         hint = (
@@ -163,7 +168,9 @@ def _same_place_hint(run: Run) -> str:
     pending = {rank.rank: rank.snapshot.pending[0] for rank in run.ranks if rank.snapshot and rank.snapshot.pending}
     kinds = camps((rank, repr(call)) for rank, call in pending.items())
     if len(kinds) > 1:
-        calls = [f"rank {ranks[0]} waits for {pending[ranks[0]].name} of {pending[ranks[0]].sizes}" for ranks in kinds[:2]]
+        calls = [
+            f"rank {ranks[0]} waits for {pending[ranks[0]].name} of {pending[ranks[0]].sizes}" for ranks in kinds[:2]
+        ]
         return f"The calls differ: {', and '.join(calls)}."
     return "Do all ranks pass the same group, shapes and dtypes, and does each receive have a send?"
 
@@ -180,7 +187,11 @@ def _places(run: Run, first: list[RankEvidence], leaving_out: list[RankEvidence]
     """Where each group of ranks was, starting with those in `first`."""
     leading, omitted = ({rank.rank for rank in ranks} for ranks in (first, leaving_out or []))
     groups = [[rank for rank in group if rank not in omitted] for group in _by_place(run)]
-    parts = [part for group in groups for part in ([r for r in group if r in leading], [r for r in group if r not in leading])]
+    parts = [
+        part
+        for group in groups
+        for part in ([r for r in group if r in leading], [r for r in group if r not in leading])
+    ]
     ordered = sorted(filter(None, parts), key=lambda group: (group[0] not in leading, group[0]))
     told = [where.doing([run.ranks[rank] for rank in group]) for group in ordered[:_PLACES_TOLD]]
     rest = ", and others elsewhere" if len(ordered) > _PLACES_TOLD else ""

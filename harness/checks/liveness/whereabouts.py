@@ -24,8 +24,10 @@ def lost_a_peer(rank: RankEvidence) -> bool:
     """It failed only because another rank had gone."""
     if rank.ended is None:
         return bool(rank.exited and rank.exited.code and _LOST_PEER.search(rank.exited.last_output))
-    return rank.ended.how == "raised" and position(rank).activity not in (None, "the data loader") and bool(
-        _LOST_PEER.search(rank.ended.message)
+    return (
+        rank.ended.how == "raised"
+        and position(rank).activity not in (None, "the data loader")
+        and bool(_LOST_PEER.search(rank.ended.message))
     )
 
 

@@ -24,7 +24,12 @@ def obstacle(reference: Step, shares: Sequence[Step], other_start: Sequence[str]
         return None
     if not same_samples(reference, shares):
         return _other_samples(reference, shares)
-    if drawn := [name for step in shares for name in {**reference.drew, **step.drew} if step.drew.get(name) != reference.drew.get(name)]:
+    if drawn := [
+        name
+        for step in shares
+        for name in {**reference.drew, **step.drew}
+        if step.drew.get(name) != reference.drew.get(name)
+    ]:
         return Unverified(
             "random_in_step",
             f"the script draws from {drawn[0]}'s generator {at}, and one process gets other numbers than the ranks",
@@ -73,9 +78,14 @@ def _other_samples(reference: Step, shares: Sequence[Step]) -> Unverified:
             f"one process trains on {reference.samples:,} samples {at}, and the ranks on {total:,} in all",
             "Divide a fixed global batch by the world size, or pass {per_rank_batch} and give --global-batch.",
         )
-    indices = [sorted(index for step in steps for batch in step.batches for index in batch.indices or ()) for steps in ([reference], shares)]
+    indices = [
+        sorted(index for step in steps for batch in step.batches for index in batch.indices or ())
+        for steps in ([reference], shares)
+    ]
     if indices[0] and indices[0] == indices[1]:
-        hint = "The indices are the same, so the dataset augments at random or differs by rank. Switch that off to check."
+        hint = (
+            "The indices are the same, so the dataset augments at random or differs by rank. Switch that off to check."
+        )
     elif reference.batches:
         hint = (
             "Shuffle in the same way at every world size: use a DistributedSampler in one process too, "

@@ -127,7 +127,9 @@ def _hint(trial: Trial, step: Measured) -> str:
         sizes = wording.listing([own.samples for own in shares])
         return f"The ranks had {sizes} samples, and a mean of their means weights these unequally."
     if len({str(own.elements.row_shapes) for own in (*shares, step.reference) if own.elements}) > 1:
-        return "The ranks' inputs have other shapes. Does the loss count padding, or divide by a rank's own token count?"
+        return (
+            "The ranks' inputs have other shapes. Does the loss count padding, or divide by a rank's own token count?"
+        )
     if sharded:
         return "The parameters are sharded. Is a norm or a count taken over a rank's shard or samples instead of all?"
     return (

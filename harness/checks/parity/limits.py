@@ -44,9 +44,16 @@ def set_limits(trial: Trial, steps: list[Measured], base: Limit) -> None:
             suspects = [step for step in steps if not step.obstacle and step.error > step.limit and not step.one_sided]
             if not suspects or _is_persistent(suspects, steps):
                 return
-            run = trial.alone("noise", suspects[-1].number, role="follow", perturbation=sign * size, perturbation_seed=pattern)
+            run = trial.alone(
+                "noise", suspects[-1].number, role="follow", perturbation=sign * size, perturbation_seed=pattern
+            )
             for step, noisy in zip(steps, run.ranks[0].steps, strict=False):
-                if step in suspects and noisy.comparison and noisy.rows == step.reference.rows and noisy.drew == step.reference.drew:
+                if (
+                    step in suspects
+                    and noisy.comparison
+                    and noisy.rows == step.reference.rows
+                    and noisy.drew == step.reference.drew
+                ):
                     step.noise = max(step.noise or 0.0, *errors(noisy.comparison.gradients).values())
                     step.limit = max(base.value, _ABOVE_NOISE * step.noise)
                 elif step in suspects and noisy.comparison and step.noise is None:
@@ -55,7 +62,9 @@ def set_limits(trial: Trial, steps: list[Measured], base: Limit) -> None:
 
 def too_coarse(trial: Trial, steps: list[Measured], base: Limit) -> Unverified | None:
     """A script does not pass on errors as large as real faults are."""
-    typical = statistics.median(step.error for step in steps if not step.obstacle or step.error <= step.limit) if steps else 0
+    typical = (
+        statistics.median(step.error for step in steps if not step.obstacle or step.error <= step.limit) if steps else 0
+    )
     if not trial.job.is_script or typical <= _COARSEST_FOR_SCRIPTS:
         return None
     return Unverified(
@@ -69,6 +78,9 @@ def too_coarse(trial: Trial, steps: list[Measured], base: Limit) -> Unverified |
 def _is_persistent(suspects: list[Measured], steps: list[Measured]) -> bool:
     """Switches are sporadic. An error far above the noise in most steps needs no further measuring."""
     far_above = [step for step in suspects if step.noise is not None and step.error > 100 * step.noise]
-    return len(far_above) >= 3 and 4 * len(far_above) >= 3 * len(steps) and far_above[0] is suspects[0] and (
-        suspects[0].error >= min(step.error for step in far_above[1:]) / 10
+    return (
+        len(far_above) >= 3
+        and 4 * len(far_above) >= 3 * len(steps)
+        and far_above[0] is suspects[0]
+        and (suspects[0].error >= min(step.error for step in far_above[1:]) / 10)
     )

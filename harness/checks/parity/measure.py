@@ -85,7 +85,9 @@ def _ratio(error: float, size: float) -> float:
     return error / size if size else math.inf if error else 0.0
 
 
-def _joined(step: Measured, infos: Infos, pick: Callable[[Comparison], Mapping[str, Difference]]) -> dict[str, Difference]:
+def _joined(
+    step: Measured, infos: Infos, pick: Callable[[Comparison], Mapping[str, Difference]]
+) -> dict[str, Difference]:
     """Of each shard its worst replica, summed over the shards."""
     worst: dict[str, dict[str, Difference]] = {}
     for rank, own in step.ranks.items():
@@ -129,7 +131,9 @@ def _measure_gradients(step: Measured, infos: Infos, with_loss: bool) -> None:
         ratio = math.sqrt(whole.own / whole.reference)
         if math.isclose(math.sqrt(whole.error / whole.reference), abs(ratio - 1), rel_tol=1e-3):
             step.scale = ratio
-    if (ratio_before := _unclipped_ratio(step, infos)) and abs(ratio_before - 1) > max(_CLIPPING_TOLERANCE, 2 * step.error):
+    if (ratio_before := _unclipped_ratio(step, infos)) and abs(ratio_before - 1) > max(
+        _CLIPPING_TOLERANCE, 2 * step.error
+    ):
         step.unclipped_ratio = step.scale = ratio_before
         step.error = abs(ratio_before - 1)
 

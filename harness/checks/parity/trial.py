@@ -44,7 +44,9 @@ class Trial:
         if self.anchored.complete and all(rank.steps for rank in self.anchored.ranks):
             return None
         cause = explain(self.anchored)[0].message if not self.anchored.complete else "a rank took no step"
-        return Unverified("anchored_run_failed", f"the ranks did not get through with the reference's gradients: {cause}")
+        return Unverified(
+            "anchored_run_failed", f"the ranks did not get through with the reference's gradients: {cause}"
+        )
 
 
 def prepare(job: Job, runs: Runs, main: Run) -> Trial:

@@ -23,7 +23,7 @@ class Draws:
         states = {
             "torch": tensors.digest(torch.get_rng_state()),
             "numpy": xxhash.xxh3_64_intdigest(np.asarray(key).tobytes() + repr(position).encode()),
-            "python": xxhash.xxh3_64_intdigest(repr(random.getstate())),
+            "python": xxhash.xxh3_64_intdigest(repr(random.getstate()).encode()),
         }
         if self._device.type == "cuda":
             states["cuda"] = tensors.digest(torch.cuda.get_rng_state(self._device))

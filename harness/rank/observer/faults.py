@@ -25,7 +25,11 @@ class Faults:
         self._faults = [
             fault
             for fault in faults
-            if (leads_node and fault.node == assignment.node if fault.kind in NODE_FAULTS else fault.rank == assignment.rank)
+            if (
+                leads_node and fault.node == assignment.node
+                if fault.kind in NODE_FAULTS
+                else fault.rank == assignment.rank
+            )
         ]
 
     def delay(self, step: int) -> None:

@@ -136,7 +136,11 @@ class Loaders:
             known[key] = _Source(datasets.fingerprint(dataset), _length(dataset)), None if key is dataset else dataset
         mapped = not isinstance(dataset, IterableDataset) and getattr(iterator, "_in_order", True)
         self._passes[iterator] = _Pass(
-            known[key][0], _length(sampler), datasets.shuffles(sampler), datasets.draws_with_replacement(sampler), mapped
+            known[key][0],
+            _length(sampler),
+            datasets.shuffles(sampler),
+            datasets.draws_with_replacement(sampler),
+            mapped,
         )
 
     def _next_index(self, original: Function, iterator: LoaderIterator) -> object:

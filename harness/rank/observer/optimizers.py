@@ -93,4 +93,4 @@ def state_digest(optimizer: Optimizer) -> int:
         for key, value in sorted(state.get(parameter, {}).items())
         if isinstance(value, Tensor | int | float)
     ]
-    return xxhash.xxh3_64_intdigest(repr(parts))
+    return xxhash.xxh3_64_intdigest(repr(parts).encode())

@@ -58,7 +58,9 @@ def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     found = {name: float(norm) for name, norm in [(name, _fast_norm(part)) for name, part in parts.items()]}
     for name, norm in found.items():
         if not math.isfinite(norm) and parts[name].isfinite().all():  # only the squares overflowed
-            found[name] = min(float(torch.linalg.vector_norm(parts[name].abs().double())), torch.finfo(torch.double).max)
+            found[name] = min(
+                float(torch.linalg.vector_norm(parts[name].abs().double())), torch.finfo(torch.double).max
+            )
     return found
 
 

@@ -1,0 +1,78 @@
+"""Runs scenarios on real ranks. Each test process keeps one launcher, so that torch is imported only once."""
+
+import itertools
+import os
+import textwrap
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import yaml
+
+from harness.checks import CATALOG
+from harness.launch.local import LocalLauncher
+from harness.results.folder import ResultsFolder
+from harness.results.verdict import Summary
+from harness.runner import run_jobs
+from harness.scenario import load_jobs
+
+PLANTING = {"HARNESS_PRELOAD": "planting", "PYTHONPATH": str(Path(__file__).parent / "plants")}
+
+
+@dataclass
+class Ran:
+    summary: Summary
+    folder: Path
+
+    @property
+    def job(self):
+        (job,) = self.summary.jobs
+        return job
+
+    @property
+    def ranks(self):
+        return ResultsFolder(self.folder).read_job(self.job.name)
+
+    def finding(self, check):
+        """The first finding of a check that must have failed."""
+        assert self.job.check(check).status == "fail", self
+        return self.job.check(check).findings[0]
+
+    def log(self, rank):
+        return (self.folder / self.job.name / "logs" / f"rank-{rank}.log").read_text()
+
+    def __repr__(self):
+        checks = [(job, check) for job in self.summary.jobs for check in job.checks]
+        return "\n".join(
+            [f"{job.name}: {job.status} {job.message}" for job in self.summary.jobs]
+            + [f"{check.status} {check.name}: {check.message}" for _, check in checks]
+            + [finding.stack for _, check in checks for finding in check.findings if finding.stack]
+        )
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    with closing(LocalLauncher()) as opened:
+        yield opened
+
+
+@pytest.fixture
+def run(launcher, tmp_path, monkeypatch):
+    """run(scenario, plant="source that each rank runs first, with `rank` and `spec`", files={name: text})."""
+    numbers = itertools.count()
+
+    def run_scenario(scenario, *, plant=None, files=None, baseline=None):
+        folder = tmp_path / f"project-{next(numbers)}"
+        for name, text in {**(files or {}), **({"plant.py": plant} if plant else {})}.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(textwrap.dedent(text))
+        folder.mkdir(exist_ok=True)
+        (folder / "test.yaml").write_text(yaml.safe_dump(scenario))
+        monkeypatch.chdir(folder)
+        jobs = load_jobs([Path("test.yaml")], CATALOG)
+        with mock.patch.dict(os.environ, PLANTING):
+            return Ran(*run_jobs(jobs, out=folder.with_suffix(".out"), launcher=launcher, baseline=baseline))
+
+    return run_scenario

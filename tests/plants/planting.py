@@ -1,0 +1,18 @@
+"""Preloaded into the tests' node processes: runs a scenario folder's `plant.py` in each rank, before its program."""
+
+from pathlib import Path
+
+from harness.rank.main import _Rank
+
+_run = _Rank._run
+
+
+def _run_with_plant(rank):
+    plant = Path(rank._assignment.setting.folder, "plant.py")
+    if plant.exists():
+        names = {"rank": rank._assignment.rank, "spec": rank._assignment.spec}
+        exec(compile(plant.read_text(), plant, "exec"), names)
+    _run(rank)
+
+
+_Rank._run = _run_with_plant
