@@ -1,7 +1,6 @@
 """What `run`, `check` and `report` do once their arguments are read."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +18,7 @@ def check_names(options: Sequence[str] | None) -> list[str]:
 
 
 def execute(jobs: Sequence[Job], out: Path | None, launcher: str, baseline: Path | None) -> int:
-    from harness.launch.local import LocalLauncher
+    from harness.launch import open_launcher
     from harness.report.terminal import live_progress
     from harness.runner import run_jobs
 
@@ -30,7 +29,7 @@ def execute(jobs: Sequence[Job], out: Path | None, launcher: str, baseline: Path
     jobs = [
         replace(job, invocation=replace(job.invocation, options=(*job.invocation.options, *options))) for job in jobs
     ]
-    with closing(LocalLauncher()) as opened, live_progress() as progress:
+    with open_launcher(launcher) as opened, live_progress() as progress:
         summary, folder = run_jobs(jobs, out=out, launcher=opened, baseline=baseline, progress=progress)
     return present(summary, folder)
 
