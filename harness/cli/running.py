@@ -1,11 +1,11 @@
 """What `run`, `check` and `report` do once their arguments are read."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from harness.errors import UsageError
 from harness.results.verdict import Summary
+from harness.scenario import with_run_options
 from harness.scenario.checklist import split_names
 from harness.scenario.job import Job
 
@@ -22,13 +22,7 @@ def execute(jobs: Sequence[Job], out: Path | None, launcher: str, baseline: Path
     from harness.report.terminal import live_progress
     from harness.runner import run_jobs
 
-    options = ["--launcher", launcher] if launcher != "local" else []
-    if baseline:
-        # `results/latest` points elsewhere once this run ends.
-        options += ["--baseline", str(baseline.resolve() if baseline.is_symlink() else baseline)]
-    jobs = [
-        replace(job, invocation=replace(job.invocation, options=(*job.invocation.options, *options))) for job in jobs
-    ]
+    jobs = with_run_options(jobs, launcher, baseline)
     with open_launcher(launcher) as opened, live_progress() as progress:
         summary, folder = run_jobs(jobs, out=out, launcher=opened, baseline=baseline, progress=progress)
     return present(summary, folder)

@@ -26,6 +26,10 @@ class LocalLauncher:
         finally:
             self._host.end_job()
 
+    def warm(self, spec: RunSpec, setting: Setting) -> None:
+        """Starts the node processes that this run will need, without waiting for them."""
+        self._host.warm(spec, setting)
+
     def close(self) -> None:
         self._host.close()
 

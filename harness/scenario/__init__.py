@@ -2,7 +2,15 @@
 
 from harness.scenario.loading import load_jobs, script_job
 from harness.scenario.placeholders import fill_placeholders
-from harness.scenario.rerun import rerun_command
+from harness.scenario.rerun import rerun_command, with_run_options
 from harness.scenario.workload import WrittenWorkload, resolve_workload
 
-__all__ = ["WrittenWorkload", "fill_placeholders", "load_jobs", "rerun_command", "resolve_workload", "script_job"]
+__all__ = [
+    "WrittenWorkload",
+    "fill_placeholders",
+    "load_jobs",
+    "rerun_command",
+    "resolve_workload",
+    "script_job",
+    "with_run_options",
+]

@@ -28,7 +28,8 @@ def fill_placeholders(
             return match[0][1:-1]
         if name != meant:
             raise UsageError(
-                f"unknown placeholder {match[0]}; did you mean {{{meant}}}? To pass it on as it is, write {{{match[0]}}}"
+                f"unknown placeholder {match[0]}; did you mean {{{meant}}}? "
+                f"To pass it on as it is, write {{{match[0]}}}"
             )
         if name in values:
             return str(values[name])

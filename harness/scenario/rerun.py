@@ -1,11 +1,25 @@
 """The command that runs one check of one job again."""
 
 import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
 from harness.scenario.overrides import read_override
 from harness.scenario.sources import STANDARD_INPUT
+
+
+def with_run_options(jobs: Sequence[Job], launcher: str, baseline: Path | None) -> list[Job]:
+    """Notes the options that the reader never sees, since a rerun needs them too."""
+    options = ["--launcher", launcher] if launcher != "local" else []
+    if baseline:
+        # `results/latest` points elsewhere once this run ends.
+        options += ["--baseline", str(baseline.resolve() if baseline.is_symlink() else baseline)]
+    return [
+        replace(job, invocation=replace(job.invocation, options=(*job.invocation.options, *options))) for job in jobs
+    ]
 
 
 def rerun_command(job: Job, check_name: str) -> str:

@@ -2,15 +2,17 @@
 
 import json
 import os
+import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
 from harness.scenario import limits
-from harness.scenario.node import Node, from_python, suggestion
+from harness.scenario.node import Node, from_python, quoted, suggestion
 from harness.scenario.yaml_reader import decode, parse
 
 SUFFIXES = (".yaml", ".yml")
@@ -34,36 +36,56 @@ def documents(sources: Sequence[Source]) -> Iterator[Document]:
     for source in sources:
         if isinstance(source, Mapping):
             root = from_python(source, "scenario")
-            yield Document(root, Path.cwd(), text=json.dumps(source, default=_as_json, ensure_ascii=False))
+            yield Document(root, Path.cwd(), text=as_json(source, "scenario"))
         elif source == STANDARD_INPUT:
             text = decode(sys.stdin.buffer.read(limits.MAX_BYTES + 1), "<stdin>")
             yield Document(_mapping(text, "<stdin>"), Path.cwd(), text=text)
-        else:
-            for path, data in _files(source):
+        elif isinstance(source, str | os.PathLike):
+            for path in scenario_files(source):
                 if (absolute := Path(os.path.abspath(path))) not in seen:
                     seen.add(absolute)
-                    yield Document(_mapping(decode(data, str(path)), str(path)), absolute.parent, path.stem, path)
+                    yield Document(_mapping(_text(path), str(path)), absolute.parent, path.stem, path)
+        else:
+            raise UsageError(f"expected a scenario's path, or a dict of its keys, got a {type(source).__name__}")
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any, where: str) -> str:
+    """Text that the reader takes for this Python value."""
+    from_python(value, where)  # refuses what a scenario cannot hold
+    return json.dumps(value, default=_plain, ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return list(value) if isinstance(value, range) else os.fspath(value)
 
 
-def _files(source: str | os.PathLike[str]) -> Iterator[tuple[Path, bytes]]:
+def scenario_files(source: str | os.PathLike[str]) -> list[Path]:
+    """The file, or the scenarios directly in the folder."""
     if not os.fspath(source):
         raise UsageError("the scenario's path is empty; name a file or a folder")
+    if "\n" in os.fspath(source) or "\0" in os.fspath(source):
+        raise UsageError(f"expected a scenario's path, got {quoted(os.fspath(source))}; save the text in a file")
     path = Path(source)
     if path.suffix == ".py":
         raise UsageError(f"{path}: this is a script, not a scenario; to check it, use: harness check {path}")
+    with _reading(path):
+        files = _scenarios_in(path) if stat.S_ISDIR(path.stat().st_mode) else [path]
+    if not files:
+        raise UsageError(f"{path}: the folder holds no .yaml or .yml file; `harness init` writes one")
+    return files
+
+
+def _text(path: Path) -> str:
+    with _reading(path), path.open("rb") as file:
+        return decode(file.read(limits.MAX_BYTES + 1), str(path))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        files = _scenarios_in(path) if path.is_dir() else [path]
-        if not files:
-            raise UsageError(f"{path}: the folder holds no .yaml or .yml file; `harness init` writes one")
-        for path in files:
-            with path.open("rb") as file:
-                yield path, file.read(limits.MAX_BYTES + 1)
+        yield
     except FileNotFoundError:
         neighbours = [str(file) for file in _scenarios_in(path.parent)] if os.access(path.parent, os.R_OK) else []
         hint = suggestion(str(path), neighbours, "scenarios there") if neighbours else ""
