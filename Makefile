@@ -16,13 +16,14 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 STAMPS := $(VENV)/installed
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench install
+.DELETE_ON_ERROR:
 
 run: $(STAMPS)/run
 	$(BIN)/harness run $(SCENARIO) $(ARGS)
 
 test: $(STAMPS)/test
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(STAMPS)/lint
 	$(BIN)/ruff check .
@@ -35,6 +36,8 @@ lint: $(STAMPS)/lint
 bench: $(STAMPS)/test
 	$(BIN)/python -m benchmarks $(ARGS)
 
+install: $(STAMPS)/test $(STAMPS)/lint
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -45,7 +48,7 @@ $(STAMPS)/torch-$(TORCH): | $(BIN)/python
 	@mkdir -p $(STAMPS) && rm -f $(STAMPS)/torch-* && touch $@
 
 $(STAMPS)/test: EXTRAS := [test,frameworks]
-$(STAMPS)/lint: EXTRAS := [test,lint]
+$(STAMPS)/lint: EXTRAS := [test,frameworks,lint]
 $(STAMPS)/run $(STAMPS)/test $(STAMPS)/lint: $(STAMPS)/torch-$(TORCH) pyproject.toml constraints.txt
 	@grep -v '^torch==' constraints.txt > $(STAMPS)/constraints.txt
 	$(PIP_INSTALL) -c $(STAMPS)/constraints.txt -e ".$(EXTRAS)"
