@@ -55,7 +55,7 @@ def _place(problem: outline.Problem) -> dict[str, str]:
     for finding in problem.check.findings if problem.check else []:
         if (match := _LOCATION.fullmatch(finding.location or "")) and (file := _in_workspace(match[1])):
             return {"file": file, "line": match[2]}
-    for candidate in (problem.job.workload, problem.job.scenario):
+    for candidate in (problem.job.script, problem.job.scenario):
         if candidate and os.path.isfile(candidate) and (file := _in_workspace(candidate)):
             return {"file": file}
     return {}

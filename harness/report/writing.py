@@ -9,6 +9,7 @@ from harness.results.verdict import Summary
 
 def write_reports(summary: Summary, folder: Path) -> None:
     """Writes `junit.xml`, `summary.md` and `report.html`, from the summary and the rank files and logs in `folder`."""
-    files.write_atomically(folder / files.JUNIT, junit.render(summary, folder))
-    files.write_atomically(folder / files.MARKDOWN, markdown.render(summary).encode())
+    # The largest goes first, so that a disk that fills up leaves no green junit.xml for a run that ends in an error.
     files.write_atomically(folder / files.HTML, html.render(summary, folder).encode())
+    files.write_atomically(folder / files.MARKDOWN, markdown.render(summary).encode())
+    files.write_atomically(folder / files.JUNIT, junit.render(summary, folder))

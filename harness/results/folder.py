@@ -33,7 +33,7 @@ class ResultsFolder:
     @classmethod
     @contextlib.contextmanager
     def open(cls, out: Path | None) -> Iterator["ResultsFolder"]:
-        """Claims `out`, or a new folder under `results/`. A run that an exception ends stays marked as unfinished."""
+        """Claims `out`, or a new folder under `results/`. It is marked as unfinished until it has its summary."""
         path = _new_default_folder() if out is None else Path(out).absolute()
         with _locked(path):
             with files.writing(path):
@@ -43,8 +43,9 @@ class ResultsFolder:
             if out is None:
                 _point_latest_at(path)
             yield cls(path)
-            with files.writing(path):
-                (path / files.UNFINISHED).unlink(missing_ok=True)
+            if (path / files.SUMMARY).exists():
+                with files.writing(path):
+                    (path / files.UNFINISHED).unlink(missing_ok=True)
 
     def logs(self, job_name: str) -> Path:
         """The folder for the job's `rank-N.log` files."""

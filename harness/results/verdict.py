@@ -93,6 +93,7 @@ class JobResult(_Record):
     precision: str | None = None
     strategy: str | None = None
     workload: str = ""
+    script: str | None = Field(default=None, description="The user's script, from the folder that the harness ran in.")
     nodes: int = 1
     image: str | None = None
     allow_unverified: bool = False

@@ -12,7 +12,7 @@ from harness.errors import HarnessError, Interrupted, Unverified
 from harness.launch.fleet import Launcher
 from harness.progress import Progress
 from harness.results.folder import ResultsFolder
-from harness.results.verdict import Finding, JobResult, Summary
+from harness.results.verdict import Finding, JobResult, Summary, worst
 from harness.runner import setting
 from harness.runner.logs import Logs
 from harness.runner.runs import JobRuns
@@ -51,7 +51,10 @@ def run_job(
         outcome.judgements["baseline"] = _judged(judge, signals)
     result = job_result(outcome)
     result.seconds = round(time.monotonic() - started, 3)
-    folder.write_job(result, rank_verdicts(outcome, result))
+    try:
+        folder.write_job(result, rank_verdicts(outcome, result))
+    except HarnessError as error:  # On a full disk, the verdicts still reach the terminal and the exit code.
+        result.status, result.message = worst([result.status, "error"]), f"{result.message} {error}".strip()
     return result
 
 

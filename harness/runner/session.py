@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -57,12 +58,13 @@ def run_jobs(
         except HarnessError as error:
             trouble = error
         summary = summarise()
-        try:
-            folder.write_summary(summary)
-            write_reports(summary, folder.path)
-        except HarnessError as error:
-            trouble = trouble or error
-            summary = summarise()
+        # The summary goes last, so that it tells of a report that could not be written.
+        for write in (partial(write_reports, folder=folder.path), folder.write_summary):
+            try:
+                write(summary)
+            except HarnessError as error:
+                trouble = trouble or error
+                summary = summarise()
     return summary, folder.path
 
 

@@ -1,5 +1,6 @@
 """Turns a job's judgements and evidence into its result and its ranks' verdicts."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,7 @@ def job_result(outcome: Outcome) -> JobResult:
         precision=built_in.precision if built_in else None,
         strategy=built_in.strategy if built_in else None,
         workload=str(job.workload),
+        script=os.path.relpath(script) if (script := getattr(job.workload, "script", None)) else None,
         nodes=job.nodes,
         image=job.image,
         allow_unverified=job.allow_unverified,
