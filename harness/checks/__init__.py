@@ -16,6 +16,7 @@ _MODULES: tuple[str, ...] = (
     "data",
     "finite",
     "resume",
+    "throughput",
 )
 
 CHECKS: dict[str, Definition[Any]] = {

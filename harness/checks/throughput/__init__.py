@@ -1,0 +1,148 @@
+"""`throughput`: rates per rank and in total, against floors; and the rank that holds the others up."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from harness import wording
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
+from harness.checks.baseline import RateOptions
+from harness.checks.throughput import flops, stragglers
+from harness.checks.timing import WARMUP_STEPS, compute_seconds, duration, figure, percentile, timed_steps
+from harness.checks.training import data_ranks, main_spec, observe, require_training
+from harness.evidence.run import RankEvidence, Run
+from harness.evidence.training import Step
+from harness.results.verdict import Finding
+from harness.scenario.fields import Seconds
+from harness.scenario.job import Job
+
+Metrics = dict[str, float]
+_Positive = Annotated[float, Field(gt=0)]
+
+# metric -> its name in a message, and what to do when it could not be measured
+_FLOORS = {
+    "samples_per_sec": ("the rate of samples", "Samples are the rows of the first tensor that the model is given."),
+    "mfu": ("MFU", "It needs peak_flops where the device is unknown, and a script that also runs as one process."),
+}
+
+
+class ThroughputOptions(RateOptions):
+    warmup_steps: int = Field(WARMUP_STEPS, ge=0, description="First steps that are not timed.")
+    min_samples_per_sec: _Positive | None = Field(None, description="A floor for the total over all ranks.")
+    min_mfu: _Positive | None = Field(None, le=1, description="A floor for the share of the peak FLOPs, as in 0.4.")
+    peak_flops: _Positive | None = Field(None, description="One device's peak FLOPs per second, as in 312e12.")
+    straggler_ratio: float = Field(3, gt=1, description="A straggler computes this many times as long as the others,")
+    straggler_seconds: Seconds = Field(0.05, description="... and at least this much longer,")
+    straggler_steps: int = Field(3, ge=1, description="... in this many steps in a row.")
+
+
+def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
+    run = observe(runs, main_spec(job, runs.setting))
+    require_training(run)
+    timed = [timed_steps(rank, options.warmup_steps) for rank in run.ranks]
+    floors = {name: floor for name in _FLOORS if (floor := getattr(options, f"min_{name}"))}
+    if not all(timed):
+        message = "the only step began at an unknown time, so there is no rate"
+        return unverified("not_timed", message, "Let it take 2 steps.") if floors else skipped("not_timed", message)
+
+    peaks = [options.peak_flops or flops.known_peak(rank) for rank in run.ranks]
+    per_sample = flops.per_sample(job, runs, run) if all(peaks) or not job.is_script else None
+    # The ranks of a model-parallel group share their samples, and so the arithmetic for them.
+    own_flops = per_sample and per_sample * len(data_ranks(run)) / job.world_size
+    by_rank = [_of_rank(*facts, own_flops) for facts in zip(run.ranks, timed, peaks, strict=True)]
+    step_seconds = [max(step.seconds for step in steps) for steps in zip(*timed, strict=False)]
+    total = _in_total(run, by_rank, step_seconds)
+
+    rule = stragglers.Rule(options.straggler_ratio, options.straggler_seconds, options.straggler_steps)
+    findings, remark = stragglers.examine(job, runs, run, rule)
+    findings += [
+        _shortfall(name, total[name], floor) for name, floor in floors.items() if total.get(name, floor) < floor
+    ]
+    if findings:
+        judgement = failed(findings)
+    elif unknown := [name for name in floors if name not in total]:
+        what, hint = _FLOORS[unknown[0]]
+        judgement = unverified("not_measured", f"{what} is unknown, so min_{unknown[0]} was not checked", hint)
+    else:
+        judgement = passed("; ".join(filter(None, [*_coverage(total, timed[0]), remark or _slowest(by_rank)])))
+    judgement.metrics, judgement.series = total, {"step_seconds": step_seconds}
+    judgement.rank_metrics = {
+        rank: {f"device/{name}": value for name, value in own.items()} for rank, own in enumerate(by_rank)
+    }
+    judgement.rank_series = {
+        rank: {"step_seconds": [step.seconds for step in steps], "compute_seconds": list(map(compute_seconds, steps))}
+        for rank, steps in enumerate(timed)
+    }
+    return judgement
+
+
+def _of_rank(rank: RankEvidence, steps: list[Step], peak: float | None, flops_per_sample: float | None) -> Metrics:
+    seconds = [step.seconds for step in steps]
+    metrics = {
+        "steps_per_sec": len(steps) / sum(seconds),
+        "compute_seconds_median": percentile(map(compute_seconds, steps), 50),
+        **_step_times(seconds),
+    }
+    if samples := sum(step.samples for step in steps):
+        metrics["samples_per_sec"] = samples / sum(seconds)
+        if flops_per_sample:
+            metrics["flops_per_sec"] = metrics["samples_per_sec"] * flops_per_sample
+            if peak:
+                metrics["mfu"] = metrics["flops_per_sec"] / peak
+    if rank.ended and rank.ended.peak_memory:
+        metrics["peak_memory_bytes"] = rank.ended.peak_memory
+    return metrics
+
+
+def _in_total(run: Run, by_rank: list[Metrics], step_seconds: list[float]) -> Metrics:
+    def each(name: str) -> list[float]:
+        return [own[name] for own in by_rank if name in own]
+
+    total = {"steps": max(len(rank.steps) for rank in run.ranks), "steps_per_sec": min(each("steps_per_sec"))}
+    if each("samples_per_sec"):
+        shares = data_ranks(run)
+        total["samples"] = sum(step.samples for rank in shares for step in rank.steps)
+        total["samples_per_sec"] = sum(by_rank[rank.rank].get("samples_per_sec", 0) for rank in shares)
+    if rates := each("flops_per_sec"):
+        total["flops_per_sec"] = sum(rates)
+    if shares_of_peak := each("mfu"):
+        total["mfu"] = sum(shares_of_peak) / len(by_rank)
+    if memory := each("peak_memory_bytes"):
+        total["peak_memory_bytes"] = max(memory)
+    return total | _step_times(step_seconds)
+
+
+def _step_times(seconds: list[float]) -> Metrics:
+    return {"step_seconds_median": percentile(seconds, 50), "step_seconds_p95": percentile(seconds, 95)}
+
+
+def _shortfall(name: str, value: float, floor: float) -> Finding:
+    return Finding(
+        code="below_floor",
+        message=f"{name} is {figure(value)}, below the floor of {figure(floor)}",
+        expected=floor,
+        actual=value,
+        hint="The report shows each rank's time computing and waiting. Long waits point to the network.",
+    )
+
+
+def _coverage(total: Metrics, steps: list[Step]) -> list[str]:
+    unit = "samples" if "samples_per_sec" in total else "steps"
+    parts = [
+        f"{figure(total[f'{unit}_per_sec'])} {unit}/s over {wording.count(len(steps), 'step')} "
+        + (f"after {steps[0].number - 1} of warm-up" if steps[0].number > 1 else "with no warm-up"),
+        f"median step {duration(total['step_seconds_median'])}, p95 {duration(total['step_seconds_p95'])}",
+    ]
+    if "flops_per_sec" in total:
+        mfu = f", MFU {figure(100 * total['mfu'])}%" if "mfu" in total else ""
+        parts.append(f"{figure(total['flops_per_sec'] / 1e9)} GFLOP/s{mfu}")
+    if "peak_memory_bytes" in total:
+        parts.append(f"peak memory {wording.size(total['peak_memory_bytes'])} a rank")
+    return parts
+
+
+def _slowest(by_rank: list[Metrics]) -> str:
+    return stragglers.mention([own["compute_seconds_median"] for own in by_rank])
+
+
+CHECK = Definition("throughput", ThroughputOptions, judge)
