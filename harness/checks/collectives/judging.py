@@ -19,25 +19,30 @@ def judge_plan(name: str, job: Job, plan: Sequence[Case], runs: Runs) -> Judgeme
         return _no_cases(backend, unsupported)
 
     run = runs.get(probe(job, name, "harness.rank.probes.collectives:probe", probe_options(cases, job.world_size)))
+    return judge_values(run, cases, backend, unsupported)
+
+
+def judge_values(run: Run, cases: Sequence[Case], backend: str, unsupported: Sequence[Case] = ()) -> Judgement:
+    world_size = len(run.ranks)
     faults, declined = _sort_out(run, cases, backend)
-    unsupported += declined
+    unsupported = [*unsupported, *declined]
     series = {"unsupported": _combinations(unsupported)} if unsupported else {}
     finished = {rank.rank for rank in run.ranks if _cases_done(rank) == len(cases)}
     if faults:
         return failed(
-            findings(faults, cases, backend, job.world_size),
+            findings(faults, cases, backend, world_size),
             metrics={"cases": len(cases), "failed_cases": len({report.case for report in faults})},
             series=series,
             cleared_ranks=frozenset(finished - {report.rank for report in faults}),
         )
     require_complete(run)
-    if missing := set(range(job.world_size)) - finished:
+    if missing := set(range(world_size)) - finished:
         return unverified("missing_cases", f"{wording.ranks(missing)} did not report all {len(cases):,} cases")
     cases = [case for case in cases if case not in declined]
     if not _proves_something(cases):
         return _no_cases(backend, unsupported)
     return passed(
-        _coverage(cases, series.get("unsupported", []), backend, job.world_size),
+        _coverage(cases, series.get("unsupported", []), backend, world_size),
         metrics={"cases": len(cases), "failed_cases": 0},
         series=series,
     )

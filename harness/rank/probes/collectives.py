@@ -32,10 +32,11 @@ def run_case(exchange: Exchange) -> Iterator[dict[str, Any]]:
     """Yields nothing if all is well."""
     call = calls.prepare(exchange)
     is_barrier = exchange.case.function == "barrier"
+    entered = peers.Meeting(f"barrier/{exchange.name}")
     if is_barrier:
         if exchange.rank == exchange.root:
             time.sleep(_SECONDS_LATE)
-        peers.arrive(f"barrier/{exchange.name}")
+        entered.arrive()
     try:
         call()
         exchange.context.synchronize()
@@ -44,10 +45,10 @@ def run_case(exchange: Exchange) -> Iterator[dict[str, Any]]:
             raise
         yield {"kind": "refused", "case": exchange.number, "error": f"{type(error).__name__}: {error}"}
         # The ranks are still in step only if all of them were refused.
-        if not peers.all_arrive(f"refused/{exchange.name}", exchange.ranks):
+        if not peers.Meeting(f"refused/{exchange.name}").all_arrive(exchange.ranks):
             raise
         return
-    if is_barrier and (arrived := peers.arrivals(f"barrier/{exchange.name}")) < exchange.ranks:
+    if is_barrier and (arrived := entered.arrivals()) < exchange.ranks:
         yield {"kind": "early", "case": exchange.number, "expected": exchange.ranks, "actual": arrived}
     if difference := exchange.difference():
         yield {"kind": "wrong", "case": exchange.number, **difference}

@@ -67,7 +67,7 @@ class Exchange:
         """What every collective takes, and a reduction's op."""
         keywords: dict[str, Any] = {"group": self.group.handle, "async_op": self.case.asynchronous}
         if self.case.op == "premul_sum":
-            keywords["op"] = dist.distributed_c10d._make_nccl_premul_sum(exact.PREMUL_FACTOR)  # type: ignore[attr-defined]
+            keywords["op"] = dist._make_nccl_premul_sum(exact.PREMUL_FACTOR)  # type: ignore[attr-defined]
         elif self.case.op:
             keywords["op"] = getattr(dist.ReduceOp, self.case.op.upper())
         return keywords

@@ -5,6 +5,7 @@ import time
 
 import torch.distributed as dist
 
+_MOST_SECONDS = 30
 _LOST_PEER = re.compile(r"gloo/transport/|Connection (closed|reset) by peer|ncclRemoteError|communicator was aborted")
 
 
@@ -15,24 +16,25 @@ def is_lost_peer(error: BaseException) -> bool:
     )
 
 
-def arrive(place: str) -> None:
-    _store().add(f"probe/{place}", 1)
+class Meeting:
+    """A count of the ranks that have come to one place, kept in the run's store."""
 
+    def __init__(self, place: str) -> None:
+        self._store, self._key = dist.distributed_c10d._get_default_store(), f"probe/{place}"
 
-def arrivals(place: str) -> int:
-    return _store().add(f"probe/{place}", 0)
+    def arrive(self) -> int:
+        """This rank's place in the order of arrival, from 1."""
+        return self._store.add(self._key, 1)
 
+    def arrivals(self) -> int:
+        return self._store.add(self._key, 0)
 
-def all_arrive(place: str, ranks: int) -> bool:
-    """Arrive, and say whether this many ranks do so soon."""
-    arrive(place)
-    deadline = time.monotonic() + 2 + ranks / 4
-    while arrivals(place) < ranks:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.002 * ranks)
-    return True
-
-
-def _store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
+    def all_arrive(self, ranks: int) -> bool:
+        """Arrive, and say whether this many ranks do so soon."""
+        self.arrive()
+        deadline = time.monotonic() + min(2 + ranks / 4, _MOST_SECONDS)
+        while self.arrivals() < ranks:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(min(0.002 * ranks, 0.25))
+        return True

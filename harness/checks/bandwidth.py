@@ -1,0 +1,169 @@
+"""`bandwidth`: how fast each collective moves data, by the definitions of nccl-tests."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from harness import wording
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe, skipped, unverified
+from harness.checks.collectives.cases import (
+    CHUNKED,
+    FUNCTIONS,
+    REDUCTIONS,
+    Case,
+    element_bytes,
+    is_supported,
+    probe_options,
+)
+from harness.checks.collectives.fields import CallName, DtypeName, Name, Size, Some, in_bytes
+from harness.checks.collectives.judging import judge_values
+from harness.evidence.run import RankEvidence
+from harness.results.verdict import Finding
+from harness.scenario.job import Job
+from harness.scenario.options import Options
+
+_ALIGNMENT = 16  # bytes; nccl-tests rounds each rank's chunk down to this
+
+Rate = Annotated[float, Field(gt=0)]
+Series = dict[str, list[Any]]
+
+
+class BandwidthOptions(Options):
+    calls: Some[Name[CallName]] = Field(
+        ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "send_recv"],
+        description="The collectives to time.",
+    )
+    sizes: Some[Size] = Field(
+        ["1KiB", "16KiB", "256KiB", "4MiB", "16MiB"],
+        validate_default=True,
+        description="The whole buffer's size, in bytes or such as 16MiB.",
+    )
+    dtype: Name[DtypeName] = Field("float32", description="The tensors' dtype.")
+    iterations: int = Field(20, ge=1, le=100_000, description="Timed calls at each size.")
+    warmup: int = Field(3, ge=0, le=100_000, description="Untimed calls before them.")
+    min_bus_gb_per_sec: Rate | dict[Name[CallName], Rate] | None = Field(
+        None, description="A floor at the largest size: one for all collectives, or one for each by name."
+    )
+
+    def problem(self, job: Job) -> str | None:
+        if not all(map(in_bytes, self.sizes)):
+            return "a size of 0 has no bandwidth; use 4 bytes or more to measure latency"
+        if untimed := [call for call in self.floors() if call not in self.calls]:
+            return f"min_bus_gb_per_sec names {untimed[0]}, which is not timed; add it to calls"
+        return None
+
+    def floors(self) -> dict[CallName, float]:
+        floor = self.min_bus_gb_per_sec
+        return floor if isinstance(floor, dict) else dict.fromkeys(self.calls, floor) if floor else {}
+
+
+def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
+    if job.world_size == 1:
+        return skipped("one_rank", "one rank sends nothing")
+    backend = runs.setting.backend
+    cases = _cases(options, job.world_size)
+    if lacking := [case.call for case in cases if not is_supported(case, backend)]:
+        message = f"{backend} does not support {wording.listing(dict.fromkeys(lacking))} in {options.dtype}"
+        return unverified("no_cases", message, "Name another `dtype`, or other `calls`.")
+
+    asked = probe_options(cases, job.world_size) | {"warmup": options.warmup, "iterations": options.iterations}
+    run = runs.get(probe(job, "bandwidth", "harness.rank.probes.bandwidth:probe", asked))
+    values = judge_values(run, cases, backend)
+    if values.status != "pass":
+        return values
+    if declined := values.series.get("unsupported"):
+        return unverified("no_cases", f"this torch refuses {wording.listing(declined)}", "Leave that out of `calls`.")
+
+    series = _series(cases, run.ranks, job.world_size)
+    own = {rank.rank: _series(cases, [rank], job.world_size) for rank in run.ranks}
+    details: dict[str, Any] = {
+        "metrics": _metrics(series),
+        "series": series,
+        "rank_metrics": {rank: _metrics(own[rank]) for rank in own},
+        "rank_series": own,
+    }
+    if slow := _below_floors(series, options):
+        return failed(slow, **details)
+    return passed(_coverage(series, options), **details)
+
+
+def bus_factor(call: str, world_size: int) -> float:
+    """Turns a collective's rate into that of the links, so that world sizes can be compared."""
+    share = (world_size - 1) / world_size
+    return 2 * share if call == "all_reduce" else share if call in CHUNKED else 1
+
+
+def _cases(options: BandwidthOptions, world_size: int) -> list[Case]:
+    """For each call, from the smallest size to the largest."""
+    cases = []
+    for call in options.calls:
+        for size in sorted(map(in_bytes, options.sizes)):
+            chunk = size // world_size if call in CHUNKED else size
+            if call in CHUNKED and chunk > _ALIGNMENT:
+                chunk -= chunk % _ALIGNMENT
+            elements = max(1, chunk // element_bytes(options.dtype))
+            cases.append(Case(FUNCTIONS[call][0], options.dtype, elements, "sum" if call in REDUCTIONS else None))
+    return list(dict.fromkeys(cases))
+
+
+def _series(cases: Sequence[Case], ranks: Sequence[RankEvidence], world_size: int) -> Series:
+    seconds: list[list[float]] = [[] for _ in cases]
+    for rank in ranks:
+        for seen in rank.observations:
+            if seen["kind"] == "timed":
+                seconds[seen["case"]] += seen["seconds"]
+    series: Series = {}
+    for case, times in zip(cases, map(sorted, seconds), strict=True):
+        size = case.buffer_bytes(world_size)
+        rate = size / statistics.fmean(times) / 1e9
+        point = {
+            "bytes": size,
+            "latency_p50_seconds": statistics.median(times),
+            "latency_p95_seconds": times[math.ceil(0.95 * len(times)) - 1],
+            "algorithm_gb_per_sec": rate,
+            "bus_gb_per_sec": rate * bus_factor(case.call, world_size),
+        }
+        for name, value in point.items():
+            series.setdefault(f"{case.call}/{name}", []).append(value)
+    return series
+
+
+def _metrics(series: Series) -> dict[str, float]:
+    """Latency at the smallest size, and the rest at the largest."""
+    return {name: values[0 if "latency" in name else -1] for name, values in series.items()}
+
+
+def _below_floors(series: Series, options: BandwidthOptions) -> list[Finding]:
+    return [
+        Finding(
+            code="below_floor",
+            message=f"{_rate(series, call)}, below the floor of {floor:g}",
+            expected=floor,
+            actual=series[f"{call}/bus_gb_per_sec"][-1],
+            hint="Is the machine busy, or does the traffic take a slower link? "
+            "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the interface.",
+        )
+        for call, floor in options.floors().items()
+        if series[f"{call}/bus_gb_per_sec"][-1] < floor
+    ]
+
+
+def _rate(series: Series, call: str) -> str:
+    rate, size = series[f"{call}/bus_gb_per_sec"][-1], series[f"{call}/bytes"][-1]
+    return f"{call} has a bus bandwidth of {rate:.3g} GB/s at {wording.size(size)}"
+
+
+def _coverage(series: Series, options: BandwidthOptions) -> str:
+    call = options.calls[0]
+    latency, sizes = series[f"{call}/latency_p50_seconds"][0], series[f"{call}/bytes"]
+    return (
+        f"{_rate(series, call)}, and takes {1000 * latency:.3g} ms at {wording.size(sizes[0])}; "
+        f"{wording.count(len(options.calls), 'collective')} timed at {wording.count(len(sizes), 'size')}, "
+        f"values right, {'floors met' if options.floors() else 'no floor set'}"
+    )
+
+
+CHECK = Definition("bandwidth", BandwidthOptions, judge)

@@ -1,0 +1,108 @@
+"""`python`: the user's own function holds on every rank."""
+
+from collections import defaultdict
+from traceback import FrameSummary
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
+
+from harness import wording
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe, require_complete, unverified
+from harness.checks.python import source
+from harness.evidence.position import Locator
+from harness.evidence.run import Run
+from harness.results.verdict import Finding
+from harness.scenario.job import Job
+from harness.scenario.node import quoted
+from harness.scenario.options import Options
+
+_Reports = dict[int, dict[str, Any]]  # by rank
+
+
+class PythonOptions(Options):
+    function: str = Field(description="file.py:function, with the file relative to the scenario.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if value == {}:
+            raise ValueError("name the function to run, as in python: checks.py:my_check")
+        if isinstance(value, list):
+            raise ValueError("expected one file.py:function, got a list; call the others from that one")
+        return value if isinstance(value, dict) else {"function": str(value)}
+
+    @field_validator("function")
+    @classmethod
+    def _names_a_function(cls, value: str) -> str:
+        file, _, name = (part.strip() for part in value.rpartition(":"))
+        file = file.removesuffix(":")  # as pytest writes it
+        if not (file and name.isidentifier()):
+            raise ValueError(f"expected file.py:function, got {quoted(value)}")
+        return f"{file}:{name}"
+
+    def problem(self, job: Job) -> str | None:
+        file, _, name = self.function.rpartition(":")
+        return source.problem(file, name, job.folder, same_python=job.image is None)
+
+
+def judge(job: Job, options: PythonOptions, runs: Runs) -> Judgement:
+    file, _, name = options.function.rpartition(":")
+    run = runs.get(probe(job, "python", "harness.rank.probes.python:probe", {"file": file, "name": name}))
+    returned, failures = _reports(run, "returned"), _reports(run, "failed")
+    metrics = {rank: seen["metrics"] for rank, seen in returned.items()}
+    if failures:
+        findings = _findings(failures, job.world_size, Locator(runs.setting.cwd))
+        return failed(findings, rank_metrics=metrics, cleared_ranks=frozenset(returned))
+    require_complete(run)
+    if missing := set(range(job.world_size)) - set(returned):
+        return unverified("did_not_return", f"{wording.ranks(missing)} ended before {name} returned")
+    message = f"{options.function} held on {wording.count(job.world_size, 'rank')}"
+    if left_out := dict.fromkeys(key for seen in returned.values() for key in seen["left_out"]):
+        message += f"; left out of the metrics, as not numbers: {wording.listing(left_out)}"
+    return passed(message, metrics=metrics[0], rank_metrics=metrics)
+
+
+def _reports(run: Run, kind: str) -> _Reports:
+    return {rank.rank: seen for rank in run.ranks for seen in rank.observations if seen["kind"] == kind}
+
+
+def _findings(failures: _Reports, world_size: int, locator: Locator) -> list[Finding]:
+    """One for each line that failed, the earliest first."""
+    positions = {
+        rank: locator.locate(
+            [FrameSummary(file, number, name, line=line) for file, number, name, line in seen["frames"]]
+        )
+        for rank, seen in failures.items()
+    }
+    alike: dict[tuple[str, str | None], list[int]] = defaultdict(list)
+    for rank in sorted(failures, key=lambda rank: failures[rank]["order"]):
+        alike[failures[rank]["code"], positions[rank].location].append(rank)
+    findings = []
+    for (code, location), ranks in alike.items():
+        ranks.sort()
+        everyone = len(ranks) == world_size > 1
+        who = "every rank" if everyone else wording.ranks(ranks)
+        what = {"assertion_failed": "failed an assertion", "raised": "raised"}.get(code, "failed")
+        differs = len({failures[rank]["message"] for rank in ranks}) > 1
+        message = failures[ranks[0]]["message"] + (f" (on rank {ranks[0]})" if differs else "")
+        findings.append(
+            Finding(
+                code=code,
+                message=f"{who} {what}{f' at {location}' if location else ''}: {message}",
+                rank=None if everyone else ranks[0],
+                ranks=ranks,
+                location=location,
+                stack=positions[ranks[0]].stack or None,
+                hint=_hint(message),
+            )
+        )
+    return findings
+
+
+def _hint(message: str) -> str | None:
+    if "default process group twice" in message:
+        return "The ranks have already joined a process group. Call init_process_group only if not is_initialized()."
+    return None
+
+
+CHECK = Definition("python", PythonOptions, judge)
