@@ -2,12 +2,14 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from harness.evidence.record import Record
 from harness.evidence.run import Event
 from harness.evidence.spec import Fault, RunSpec, Setting
-from harness.scenario.job import Job
+
+if TYPE_CHECKING:  # agents import this module, and read no scenario
+    from harness.scenario.job import Job
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Fleet(Protocol):
 
 
 class Launcher(Protocol):
-    def fleet(self, job: Job) -> AbstractContextManager[Fleet]:
+    def fleet(self, job: "Job") -> AbstractContextManager[Fleet]:
         """Raises Unverified if the job cannot run here. Leaving it clears the job's scratch space."""
 
     def close(self) -> None: ...

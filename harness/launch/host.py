@@ -6,7 +6,7 @@ import selectors
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 
@@ -38,11 +38,15 @@ class Host:
         self._selector = selectors.DefaultSelector()
         self._disposable_view: Path | None = None
 
-    def warm(self, spec: RunSpec, setting: Setting) -> None:
-        """Starts the run's node processes side by side, without waiting for them."""
+    def fileno(self) -> int:
+        """Readable when `poll` has something to do."""
+        return self._selector.fileno()
+
+    def warm(self, spec: RunSpec, setting: Setting, ranks: Sequence[int] | None = None) -> list[NodeProcess]:
+        """Starts the node processes of these ranks, or of all, side by side, without waiting for them."""
         _require_descriptors(spec.world_size)
-        for rank in range(min(2, spec.world_size)):
-            self._node(setting, variables.hash_seed(spec, setting, rank))
+        first_two = (ranks or range(spec.world_size))[:2]
+        return [self._node(setting, variables.hash_seed(spec, setting, rank)) for rank in first_two]
 
     def hardware(self, setting: Setting) -> Hardware:
         reader, writer = Pipe(duplex=False)
@@ -60,7 +64,8 @@ class Host:
 
     def open_store(self, setting: Setting, interface: str) -> int:
         """A fresh store for one run, and its port. TCPStore would listen everywhere, so it is handed a socket."""
-        with socket.create_server((interface, 0), backlog=socket.SOMAXCONN) as listener:
+        family = socket.AF_INET6 if ":" in interface else socket.AF_INET
+        with socket.create_server((interface, 0), family=family, backlog=socket.SOMAXCONN) as listener:
             self._use(setting).fork("store", None, "", [listener.fileno()], setting.start)
             return int(listener.getsockname()[1])
 

@@ -44,8 +44,8 @@ def play(role: str, payload: str, *handles: Connection) -> None:
 def _host_store(listener: int) -> None:
     parent = os.getppid()
     with socket.socket(fileno=os.dup(listener)) as bound:
-        port = bound.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+        address, port = bound.getsockname()[:2]
+    store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     while os.getppid() == parent:
         time.sleep(1)
     del store

@@ -1,0 +1,150 @@
+"""Starts a job's containers on a network of their own, and removes them."""
+
+import itertools
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from docker.errors import APIError, ImageNotFound
+
+from harness.errors import HarnessError, Unverified
+from harness.evidence.spec import Fault, RunSpec, Setting
+from harness.launch.docker.container import ContainerPeer
+from harness.launch.docker.engine import ENGINE_ERRORS, Engine
+from harness.launch.docker.layout import CPU_IMAGE, CUDA_IMAGE, Layout
+from harness.launch.fleet import Fleet
+from harness.launch.remote.fleet import RemoteFleet, call
+from harness.scenario.job import Job
+
+_SECONDS_TO_GREET = 300
+_ABOUT_GPUS = re.compile(r"device driver|nvidia|\bgpu\b|\bCDI\b", re.IGNORECASE)
+_NUMBERS = itertools.count(1)
+
+
+class DockerLauncher:
+    def __init__(self) -> None:
+        self._nodes: _Nodes | None = None
+
+    @contextmanager
+    def fleet(self, job: Job) -> Iterator[Fleet]:
+        nodes = self._nodes = self._nodes or _Nodes(Engine())
+        fleet = _DockerFleet(nodes, Layout.of(job))
+        try:
+            yield fleet
+        finally:
+            fleet.end_job()
+
+    def close(self) -> None:
+        if self._nodes:
+            self._nodes.remove()
+            self._nodes.engine.client.close()
+
+
+class _Nodes:
+    """The containers that are up."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.peers: list[ContainerPeer] = []
+        self.network = self.address = ""
+        self._layout: Layout | None = None
+        engine.remove_orphans()
+
+    def provide(self, layout: Layout) -> None:
+        if layout == self._layout and not any(peer.fate or peer.examine(at_once=True) for peer in self.peers):
+            return
+        *preferred, last = layout.choices()
+        for choice in preferred:
+            with suppress(Unverified):
+                self._start(choice)
+                break
+        else:
+            self._start(last)
+        self._layout = layout
+
+    def remove(self) -> None:
+        self._layout = None
+        self.engine.remove_own()
+        while self.peers:
+            self.peers.pop().line.close()
+
+    def _start(self, layout: Layout) -> None:
+        self.remove()
+        client, labels = self.engine.client, self.engine.labels
+        self.network = f"harness-{self.engine.run}-{next(_NUMBERS)}"
+        try:
+            client.images.get(str(layout.image))
+            client.networks.create(self.network, driver="bridge", internal=True, labels=labels)
+            for node in range(layout.nodes):
+                container = client.containers.create(
+                    name=f"{self.network}-node-{node}",
+                    hostname=f"node-{node}",
+                    network=self.network,
+                    labels=labels,
+                    **layout.container_options(node, self.engine.rootless),
+                )
+                self.peers.append(ContainerPeer(node, container, self.network))
+            call(self.peers, "greet", _SECONDS_TO_GREET)
+            self.address = self.peers[0].address
+        except ENGINE_ERRORS as error:
+            raise _refusal(error, layout) from error
+        if lost := next((peer for peer in self.peers if peer.fate), None):
+            if lost.last_error:
+                raise _unfit(layout, lost.last_error)
+            raise Unverified("node_lost", f"node {lost.node} {lost.fate} before any rank started")
+
+
+class _DockerFleet(RemoteFleet):
+    def __init__(self, nodes: _Nodes, layout: Layout) -> None:
+        nodes.provide(layout)
+        super().__init__(list(nodes.peers), nodes.address)
+        self._nodes, self._layout = nodes, layout
+        self._struck = False
+
+    def start(self, spec: RunSpec, setting: Setting) -> None:
+        # A node fault is meant for one run. Any other loss stands, so that it cannot go unreported.
+        if self._struck:
+            self._struck = False
+            self._nodes.provide(self._layout)
+            super().__init__(list(self._nodes.peers), self._nodes.address)
+        super().start(spec, setting)
+
+    def inject(self, fault: Fault) -> None:
+        """The loss is then found as any other is."""
+        self._struck = True
+        container = self._nodes.peers[fault.node or 0].container
+        try:
+            if fault.kind == "stop_node":
+                container.kill()
+            else:
+                self._nodes.engine.client.api.disconnect_container_from_network(str(container.id), self._nodes.network)
+        except ENGINE_ERRORS as error:
+            if not self.lost_nodes():
+                raise HarnessError(f"cannot inject {fault.kind} into node {fault.node}: {error}") from error
+
+
+def _refusal(error: Exception, layout: Layout) -> Unverified:
+    said = str(error.explanation if isinstance(error, APIError) else error).strip()
+    if isinstance(error, ImageNotFound):
+        services = {CPU_IMAGE: "harness", CUDA_IMAGE: "harness-cuda"}
+        remedy = (
+            f"Build it with `docker compose build {services[layout.image]}` in the harness's repository, "
+            "or name another with the key `image`."
+            if layout.image in services
+            else f"Build it, or fetch it with `docker pull {shlex.quote(str(layout.image))}`."
+        )
+        return Unverified("no_image", f"the Docker engine has no image {layout.image}", remedy)
+    if layout.gpus != ("none",) and _ABOUT_GPUS.search(said):
+        remedy = "Install the NVIDIA Container Toolkit on a machine with enough GPUs, or use --set backend=gloo."
+        return Unverified("no_gpu_runtime", f"the Docker engine cannot give the nodes their GPUs: {said}", remedy)
+    if "python3" in said:
+        return _unfit(layout, "it has no python3 on its PATH")
+    remedy = "The engine must run on this machine, since it mounts your files. See `harness doctor`."
+    return Unverified("engine_refused", f"the Docker engine did not start {layout.image}: {said}", remedy)
+
+
+def _unfit(layout: Layout, why: str) -> Unverified:
+    command = f"docker build --build-arg BASE_IMAGE={shlex.quote(str(layout.image))} --tag NAME ."
+    remedy = f"It needs the harness's dependencies. In the harness's repository, add them with `{command}`"
+    return Unverified("unfit_image", f"the image {layout.image} cannot be a node: {why}", remedy)

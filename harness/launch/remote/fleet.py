@@ -1,0 +1,119 @@
+"""A fleet whose nodes are reached through their agents."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from harness.errors import Unverified
+from harness.evidence.spec import Fault, RunSpec, Setting
+from harness.launch.fleet import Hardware, Message, ranks_per_node
+from harness.launch.remote.line import wait
+from harness.launch.remote.peer import Peer
+
+# How long a node may leave a request unanswered, in seconds.
+_TO_IMPORT_TORCH = 660
+_TO_DO_A_CHORE = 120
+_AT_LEAST = 10
+
+
+class RemoteFleet:
+    def __init__(self, peers: Sequence[Peer], address: str) -> None:
+        """The other nodes reach node 0 at `address`."""
+        self.peers, self._address = peers, address
+        self.shares_files = len(peers) == 1
+        self._in_run: Sequence[Peer] = ()
+        self._patience: float = _AT_LEAST
+
+    def hardware(self, setting: Setting) -> Hardware:
+        answers = call(self.peers, "hardware", _TO_IMPORT_TORCH + setting.timeout, setting=setting.model_dump_json())
+        for peer, answer in zip(self.peers, answers, strict=True):
+            if answer is None:
+                raise Unverified("node_lost", f"node {peer.node} {peer.fate or peer.trouble} before any rank started")
+        return min(map(Hardware.model_validate, answers), key=lambda hardware: (hardware.gpus, hardware.nccl))
+
+    def start(self, spec: RunSpec, setting: Setting) -> None:
+        per_node = ranks_per_node(spec, setting)
+        self._in_run = self.peers[: spec.world_size // per_node]
+        self._patience = max(setting.timeout, _AT_LEAST)
+        run = {"spec": spec.model_dump_json(), "setting": setting.model_dump_json()}
+        ranks = [list(range(first, first + per_node)) for first in range(0, spec.world_size, per_node)]
+        for peer in self._in_run:
+            peer.trouble = None
+            peer.ask("prepare", ranks=ranks[peer.node], store_address=None if peer.node else self._address, **run)
+        port = _answers(self._in_run, _TO_IMPORT_TORCH)[0]
+        if self.lost_nodes():
+            return
+        for peer in self._in_run:
+            peer.ask("start", ranks=ranks[peer.node], address=self._address, port=port)
+        _answers(self._in_run, _TO_DO_A_CHORE)
+
+    def poll(self, timeout: float) -> list[Message]:
+        _listen(self._in_run, 0 if any(peer.messages for peer in self._in_run) else timeout, self._patience)
+        return self._collect()
+
+    def inspect(self) -> None:
+        for peer in self._in_run:
+            peer.ask("inspect")
+
+    def abort(self, ranks: list[int]) -> None:
+        for peer in self._in_run:
+            peer.ask("abort", ranks=ranks)
+
+    def stop(self) -> list[Message]:
+        # Nodes stop one after the other, and what ranks say once their peers are being killed is no evidence.
+        call(self._in_run, "flush", _TO_DO_A_CHORE)
+        evidence = self._collect()
+        call(self._in_run, "stop", _TO_DO_A_CHORE)
+        return evidence + [message for message in self._collect() if isinstance(message.content, bytes)]
+
+    def lost_nodes(self) -> dict[int, str]:
+        return {peer.node: fate for peer in self._in_run if (fate := peer.trouble or peer.fate)}
+
+    def inject(self, fault: Fault) -> None:
+        raise AssertionError("only containers take node faults")
+
+    def free_bytes(self) -> int:
+        answers = call(self.peers, "free_bytes", _TO_DO_A_CHORE)
+        return min((free for free in answers if free is not None), default=sys.maxsize)
+
+    def share(self, folder: str) -> None:
+        """A node that is lost meanwhile is named by the next run."""
+        source, others = self.peers[:1], self.peers[1:]
+        sizes = call(source, "list", _TO_DO_A_CHORE, folder=folder)[0] if others else None
+        for name, size in (sizes or {}).items():
+            offset = 0
+            while offset < size:
+                place = {"folder": folder, "name": name, "offset": offset}
+                if not (chunk := call(source, "read", _TO_DO_A_CHORE, **place)[0]):
+                    return
+                call(others, "write", _TO_DO_A_CHORE, body=chunk, **place)
+                offset += len(chunk)
+
+    def end_job(self) -> None:
+        call(self.peers, "end_job", _TO_DO_A_CHORE)
+        self._collect()
+
+    def _collect(self) -> list[Message]:
+        messages = [message for peer in self.peers for message in peer.messages]
+        for peer in self.peers:
+            peer.messages.clear()
+        return messages
+
+
+def call(peers: Sequence[Peer], do: str, patience: float, **arguments: Any) -> list[Any]:
+    """Asks them all at once. The answer of a lost node is None."""
+    for peer in peers:
+        peer.ask(do, **arguments)
+    return _answers(peers, patience)
+
+
+def _answers(peers: Sequence[Peer], patience: float) -> list[Any]:
+    while any(peer.busy for peer in peers):
+        _listen(peers, 0.1, patience)
+    return [peer.answer() for peer in peers]
+
+
+def _listen(peers: Sequence[Peer], seconds: float, patience: float) -> None:
+    wait([peer.line for peer in peers], seconds)
+    for peer in peers:
+        peer.listen(patience)

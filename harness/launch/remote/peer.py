@@ -1,0 +1,62 @@
+"""The judge's end of the line to one agent."""
+
+import time
+from typing import Any
+
+from harness.errors import HarnessError, Unverified
+from harness.launch.fleet import Message
+from harness.launch.link import event_reader
+from harness.launch.remote.line import Frame, Line
+
+
+class Peer:
+    def __init__(self, node: int, line: Line) -> None:
+        self.node, self.line = node, line
+        self.fate: str | None = None  # how it was lost, for good
+        self.trouble: str | None = None  # why the current run cannot go on there
+        self.messages: list[Message] = []
+        self._asked, self._asked_at = 0, 0.0
+        self._reply = Frame("reply", {"number": 0})
+
+    @property
+    def busy(self) -> bool:
+        return not self.fate and self._reply.fields["number"] < self._asked
+
+    def ask(self, do: str, body: bytes = b"", **arguments: Any) -> None:
+        if not self.busy:
+            self._asked_at = time.monotonic()
+        self._asked += 1
+        self.line.send("request", body, number=self._asked, do=do, **arguments)
+
+    def answer(self) -> Any:
+        """To the last request; None if the node is lost."""
+        fields = {} if self.fate else self._reply.fields
+        if fields.get("reason"):
+            raise Unverified(fields["reason"], f"on node {self.node}, {fields['error']}", fields["hint"])
+        if "error" in fields:
+            raise HarnessError(f"on node {self.node}: {fields['error']}")
+        return None if self.fate else self._reply.body or fields.get("value")
+
+    def listen(self, patience: float) -> None:
+        """Takes in what has arrived, and notices if the node is gone."""
+        while frame := self.line.receive():
+            if frame.kind == "reply":
+                self._reply = frame
+            elif frame.kind == "trouble":
+                self.trouble = frame.fields["trouble"]
+            else:
+                content = frame.body if frame.kind == "output" else event_reader().validate_json(frame.body)
+                self.messages.append(Message(frame.fields["rank"], content))
+        if not self.fate and (fate := self.examine() or self._silence(patience)):
+            self.fate = fate
+            self.line.close()
+
+    def examine(self) -> str | None:
+        """What has become of the node, if it is lost."""
+        if self.line.open:
+            return None
+        return "was cut off from the network, or went down" if self.line.timed_out else "was killed, or stopped"
+
+    def _silence(self, patience: float) -> str | None:
+        silent = self.busy and time.monotonic() - max(self._asked_at, self.line.heard_at) > patience
+        return f"did not answer for {patience:g} s" if silent else None
