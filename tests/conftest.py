@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import yaml
+from training_script import script
 
 from harness.checks import CATALOG
 from harness.launch.local import LocalLauncher
@@ -25,6 +26,7 @@ PLANTING = {"HARNESS_PRELOAD": "planting", "PYTHONPATH": str(Path(__file__).pare
 class Ran:
     summary: Summary
     folder: Path
+    source: str = ""
 
     @property
     def job(self):
@@ -37,8 +39,18 @@ class Ran:
 
     def finding(self, check):
         """The first finding of a check that must have failed."""
-        assert self.job.check(check).status == "fail", self
+        assert self.job.check(check).status == "fail", str(self)
         return self.job.check(check).findings[0]
+
+    def passed(self, check):
+        """The message of a check that must have passed, in a run where nothing else went wrong."""
+        assert (self.job.check(check).status, self.summary.exit_code) == ("pass", 0), str(self)
+        return self.job.check(check).message
+
+    def unverified(self, check):
+        """The reason of a check that must have been left undecided."""
+        assert (self.job.check(check).status, self.summary.exit_code) == ("unverified", 3), str(self)
+        return self.job.check(check).reason
 
     def log(self, rank):
         return (self.folder / self.job.name / "logs" / f"rank-{rank}.log").read_text()
@@ -76,3 +88,17 @@ def run(launcher, tmp_path, monkeypatch):
             return Ran(*run_jobs(jobs, out=folder.with_suffix(".out"), launcher=launcher, baseline=baseline))
 
     return run_scenario
+
+
+@pytest.fixture
+def train(run):
+    """train(checks, scenario keys, **parts): checks a script made by `training_script.script`."""
+
+    def check_script(checks=None, scenario=None, /, *, files=None, **parts):
+        source = script(**parts)
+        keys = {"world_size": 2, "workload": {"script": "train.py"}} | ({"checks": checks} if checks else {})
+        ran = run(keys | (scenario or {}), files={"train.py": source, **(files or {})})
+        ran.source = source
+        return ran
+
+    return check_script

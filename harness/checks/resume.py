@@ -80,6 +80,8 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
         return failed([_finding(straight, resumed, cut, parting)])
     require_complete(resumed)
     message = f"stopped after step {cut} and restarted, it matched a straight run bit for bit up to step {total}"
+    if job.world_size > 2 and straight.ranks[0].traits.ddp:
+        message += "; DistributedDataParallel kept its first bucket order, which a restart would otherwise change"
     return passed(message, metrics={"steps": total, "stopped_after": cut})
 
 

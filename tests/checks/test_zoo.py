@@ -32,8 +32,8 @@ def test_fault_fails_its_check_at_its_step(run, entry, repeat):
     ran = check(run, entry)
     finding = ran.finding(entry["check"])
     assert ran.summary.exit_code == 1
-    assert finding.step == (entry["first_bad_step"] or finding.step), ran
-    assert finding.rank == entry.get("culprit_rank", finding.rank), ran
+    assert finding.step == (entry["first_bad_step"] or finding.step), str(ran)
+    assert finding.rank == entry.get("culprit_rank", finding.rank), str(ran)
     assert finding.hint
     assert ran.job.check(entry["check"]).rerun
 
@@ -43,5 +43,5 @@ def test_fault_fails_its_check_at_its_step(run, entry, repeat):
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry["name"])
 def test_correct_script_passes(run, entry, world_size, repeat):
     ran = check(run, entry, *["--fixed"] * bool(entry["fault"]), world_size=world_size)
-    assert ran.summary.exit_code == 0, ran
-    assert ran.job.check("parity").status == "pass", ran
+    assert ran.summary.exit_code == 0, str(ran)
+    assert ran.job.check("parity").status == "pass", str(ran)

@@ -1,4 +1,4 @@
-"""What `parity` changes in a script, so that one process and many can be compared."""
+"""What `parity` and `resume` change in a script, so that two of its runs can be compared."""
 
 import itertools
 from collections.abc import Iterator
@@ -51,6 +51,11 @@ def watch_autocast(traits: Traits, allowed: bool) -> None:
         return original(context)
 
     wrap(torch.autocast, "__enter__", enter)
+
+
+def keep_buckets() -> None:
+    """DDP reorders its buckets after a process's first step. With over two ranks that changes how sums round."""
+    wrap(torch.distributed.Reducer, "_rebuild_buckets", lambda original, reducer: False)
 
 
 def join_batches(factor: int) -> None:

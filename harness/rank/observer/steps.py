@@ -63,6 +63,8 @@ class Observer:
         self._anchors = self._anchor(anchoring, assignment.scratch) if anchoring else Anchors()
         self._counter = flop_counter().__enter__() if program.count_flops else None
         self._read_gradients = clock.own(self._gather_gradients)
+        if program.record_state and assignment.spec.world_size > 2:
+            comparable.keep_buckets()
         comparable.watch_autocast(self._traits, allowed=anchoring.autocast if anchoring else True)
         optimizers.OptimizerCalls(self._before_update, clock.own(self._after_update), clock.own(self._skipped))
 

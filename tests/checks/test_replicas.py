@@ -1,0 +1,101 @@
+import pytest
+
+NUDGE = "if rank == 1 and step == 3: net[2].bias.data[0] += 1e-6"
+MESH = "from torch.distributed.device_mesh import init_device_mesh\nfrom torch.distributed.fsdp import fully_shard\n"
+AVERAGE = """
+    loss.backward()
+    for p in net.parameters():
+        if p.grad is not None:
+            dist.all_reduce(p.grad, dist.ReduceOp.AVG)
+"""
+
+
+def test_odd_one_out_is_named(train):
+    ran = train(["replicas"], {"world_size": 3}, backward=f"loss.backward()\n{NUDGE}")
+    finding = ran.finding("replicas")
+    assert (finding.rank, finding.step, finding.tensor) == (1, 3, "2.bias")
+    differs = [verdict.checks[1].series["differs"][:4] for verdict in ran.ranks]
+    assert differs == [[False] * 4, [False, False, False, True], [False] * 4]
+
+
+def test_ignored_names_may_differ_but_not_all(train):
+    parts = {"backward": f"loss.backward()\n{NUDGE}"}
+    assert "1 ignored" in train([{"replicas": {"ignore": "2.b*"}}], **parts).passed("replicas")
+    assert train([{"replicas": {"ignore": "*"}}], **parts).unverified("replicas") == "all_ignored"
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_that_never_were_the_same_fail_at_step_0(train, frozen):
+    setup = f"net[0].weight.data += rank\nnet[0].requires_grad_({not frozen})"
+    finding = train(["replicas"], wrap="model = net", setup=setup, backward=AVERAGE).finding("replicas")
+    assert (finding.code, finding.step, finding.tensor) == ("initial_weights_differ", 0, "0.weight")
+
+
+def test_tied_weights_and_batch_norm_statistics_are_no_fault(train):
+    net = "net = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 6))\nnet[2].weight = net[0].weight"
+    assert train(["replicas"], net=net).passed("replicas").startswith("5 tensors")
+
+
+def test_second_optimizer_s_model_is_compared_too(train):
+    parts = {
+        "setup": "critic = nn.Linear(6, 1)\nsecond = torch.optim.SGD(critic.parameters(), lr=0.1)",
+        "after": "second.zero_grad()\ncritic(x).square().mean().backward()\nsecond.step()",
+    }
+    finding = train(["replicas"], **parts).finding("replicas")
+    assert (finding.step, finding.tensor) == (2, "Linear#2.weight")
+    assert "outside the module" in finding.hint
+
+
+def test_backward_under_no_sync_is_explained(train):
+    loss = "with model.no_sync():\n    F.cross_entropy(model(x), y).backward()"
+    assert "no_sync" in train(["replicas"], loss=loss, backward="").finding("replicas").hint
+
+
+def test_hybrid_shards_are_compared_with_their_own_replicas(train):
+    wrap = MESH + "model = fully_shard(net, mesh=init_device_mesh('cpu', (2, 2), mesh_dim_names=('a', 'b')))"
+    train(["replicas"], {"world_size": 4}, wrap=wrap).passed("replicas")
+    nudge = "if rank == 1 and step == 3: net[2].bias.data.to_local().add_(1e-6)"
+    finding = train(["replicas"], {"world_size": 4}, wrap=wrap, before=nudge).finding("replicas")
+    assert (finding.ranks, finding.step) == ([1, 3], 3)
+
+
+def test_fully_sharded_weights_are_skipped_and_prove_nothing(train):
+    ran = train(["replicas"], wrap=MESH + "model = fully_shard(net, mesh=init_device_mesh('cpu', (world,)))")
+    assert (ran.job.check("replicas").status, ran.summary.exit_code) == ("skip", 3)
+
+
+def test_weights_that_ranks_exchange_after_the_step_are_no_fault(train):
+    parts = {
+        "optimizer": "optimizer = torch.optim.Adam(list(net.parameters())[rank::world], lr=0.01)",
+        "before": "net.zero_grad()",
+        "after": "for i, p in enumerate(net.parameters()): dist.broadcast(p.data, i % world)",
+    }
+    train(**parts).passed("replicas")
+
+
+def test_step_skipped_at_the_very_end_fails(train):
+    finding = train(["replicas"], update="if rank == 0 or step < 8: optimizer.step()").finding("replicas")
+    assert (finding.code, finding.step) == ("step_counts_differ", 8)
+
+
+def test_uneven_inputs_under_join_are_no_fault(train):
+    parts = {
+        "data": "loader = DataLoader(TensorDataset(features[rank:65:world], labels[rank:65:world]), 8)",
+        "epoch": "",
+        "setup": "def joined():\n    with model.join():\n        yield from loader",
+        "batches": "joined()",
+    }
+    train(["replicas"], **parts).passed("replicas")
+
+
+@pytest.mark.parametrize(
+    ("parts", "reason"),
+    [
+        ({"wrap": "model = net"}, "no_communication"),
+        ({"wrap": "model = net\ndist.barrier()", "batches": "[(features, labels)]"}, "no_communication"),
+        ({"backward": "(0 * loss).backward()"}, "no_gradients"),
+        ({"update": ""}, "no_steps"),
+    ],
+)
+def test_no_pass_without_evidence(train, parts, reason):
+    assert train(["replicas"], **parts).unverified("replicas") == reason

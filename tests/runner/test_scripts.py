@@ -1,0 +1,152 @@
+"""What a user's script sees, and what it is kept from."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from training_script import script
+
+CUDA = {
+    "init": """
+        assert torch.cuda.is_available()
+        local_rank = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        torch.cuda.set_device(local_rank)
+        device = torch.device(f"cuda:{local_rank}")
+        dist.init_process_group(backend="nccl", device_id=device)
+    """,
+    "net": "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Linear(12, 3)).cuda(local_rank)",
+    "wrap": "model = DDP(nn.SyncBatchNorm.convert_sync_batchnorm(net).to(local_rank), device_ids=[local_rank])",
+    "setup": "scaler = torch.amp.GradScaler('cuda')\ntotal = torch.zeros(1, device='cuda')",
+    "before": "x, y = x.to(device, non_blocking=True), y.pin_memory().cuda()",
+    "loss": "with torch.autocast('cuda', torch.bfloat16):\n    loss = F.cross_entropy(model(x), y)",
+    "after": "torch.cuda.synchronize()\ndist.barrier(device_ids=[local_rank])",
+}
+
+
+def test_sees_what_torchrun_gives_and_its_own_files(train):
+    setup = """
+        import helper, multiprocessing, json, __main__
+        assert __name__ == "__main__" and __main__.net is net and helper.VALUE == open("data/value.txt").read()
+        assert os.path.samefile(sys.path[0], os.path.dirname(__file__)) and multiprocessing.parent_process() is None
+        names = "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE LOCAL_WORLD_SIZE HARNESS_SEED".split()
+        print(json.dumps([sys.argv[1:], [os.environ[name] for name in names]]))
+    """
+    args = ["{per_rank_batch}", "{seed}", "{world_size}", "{steps}", "two words; $HOME"]
+    workload = {"script": "train.py", "args": args, "global_batch": 24, "steps": 3}
+    files = {"helper.py": "VALUE = 'seven'", "data/value.txt": "seven"}
+    ran = train(["replicas"], {"world_size": 4, "nodes": 2, "seed": 5, "workload": workload}, setup=setup, files=files)
+    ran.passed("replicas")
+    assert json.loads(ran.log(3).splitlines()[-1]) == [["6", "5", "4", "3", "two words; $HOME"], list("311425")]
+
+
+def test_module_workload(run):
+    files = {"package/__init__.py": "", "package/sizes.py": "", "package/train.py": script(setup="from . import sizes")}
+    run({"workload": {"module": "package.train"}, "checks": ["replicas"]}, files=files).passed("replicas")
+
+
+def test_user_s_files_are_left_as_they_were(train):
+    files = {"small.txt": "mine", "large.pt": "x" * 2_000_000, "large.log": "y" * 2_000_000}
+    setup = """
+        assert open("small.txt").read() == "mine" and not os.path.exists("new.txt")
+        dist.barrier()
+        if rank == 0:
+            for name in ("small.txt", "new.txt", "large.log"):
+                open(name, "a").write("changed")
+            torch.save({}, "large.pt")
+    """
+    train(["repeatable"], setup=setup, files=files).passed("repeatable")
+    assert {name: Path(name).read_text() for name in files} == files
+    assert not Path("new.txt").exists()
+
+
+def test_step_limit_does_not_run_finally_blocks(train, tmp_path):
+    setup = f"import atexit; atexit.register(open, {str(tmp_path / 'at-exit')!r}, 'w')"
+    update = f"try:\n    optimizer.step()\nfinally:\n    if step == 3: open({str(tmp_path / 'finally')!r}, 'w')"
+    ran = train(["replicas"], {"workload": {"script": "train.py", "steps": 3}}, setup=setup, update=update)
+    assert "each of 3 steps" in ran.passed("replicas")
+    assert not (tmp_path / "finally").exists()
+    assert not (tmp_path / "at-exit").exists()
+
+
+def test_final_weights_are_those_of_plain_torchrun(train, tmp_path):
+    parts = {
+        "net": "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Dropout(), nn.Linear(12, 3))",
+        "before": "x = x + torch.randn_like(x)",
+        "update": "nn.utils.clip_grad_norm_(model.parameters(), 0.1)\noptimizer.step()",
+        "end": "open(sys.argv[1] + str(rank), 'w').write(repr([t.tolist() for t in net.state_dict().values()]))\n"
+        "del model\ndist.destroy_process_group()",
+    }
+    workload = {"script": "train.py", "args": [str(tmp_path / "observed")]}
+    train(["replicas", "data", "finite"], {"workload": workload}, **parts).passed("replicas")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*torchrun, "train.py", tmp_path / "plain"], check=True, env=variables, capture_output=True)
+    for rank in "01":
+        assert (tmp_path / f"observed{rank}").read_text() == (tmp_path / f"plain{rank}").read_text()
+
+
+def test_hard_coded_cuda_runs_on_the_cpu_and_faults_still_show(train):
+    ran = train(**CUDA)
+    ran.passed("parity")
+    assert "stood in" in ran.job.message
+    assert "exactly 2 times" in train(["parity"], **CUDA, backward="(loss * world).backward()").finding("parity").hint
+
+
+def test_script_that_needs_a_real_gpu_is_unverified(train):
+    assert train(["replicas"], setup="torch.cuda.CUDAGraph()").unverified("replicas") == "needs_cuda"
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["torch.multiprocessing.spawn(main, nprocs=2)", "(child := torch.multiprocessing.Process(target=main, args=[0])).start(); child.join()"],
+)
+def test_script_that_starts_its_own_processes_is_unverified(run, start):
+    source = f"import torch\ndef main(rank):\n    torch.distributed.init_process_group('gloo')\nif __name__ == '__main__':\n    {start}"
+    ran = run({"workload": {"script": "train.py"}}, files={"train.py": source})
+    assert ran.unverified("replicas") == "own_processes"
+
+
+def test_hard_coded_address_joins_the_run_s_own_store(train):
+    init = "dist.init_process_group('gloo', 'tcp://localhost:1', rank=int(os.environ['RANK']), world_size=2)"
+    ran = train(["replicas", "parity"], init=init)
+    assert (ran.job.check("replicas").status, ran.unverified("parity")) == ("pass", "other_world_size")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"wrap": "model = torch.compile(DDP(net), backend='aot_eager')"},
+        {"wrap": "model = DDP(torch.compile(net, backend='aot_eager'))"},
+        {
+            "setup": "forward = torch.compile(lambda x, y: F.cross_entropy(model(x), y), backend='aot_eager')\n"
+            "update = torch.compile(optimizer.step, backend='eager')",
+            "loss": "loss = forward(x, y)",
+            "update": "update()",
+        },
+    ],
+    ids=["around DDP", "inside DDP", "functions"],
+)
+def test_torch_compile(train, parts):
+    ran = train(["replicas", "parity", "data"], **parts, backward="(loss * (world if step > 5 else 1)).backward()")
+    assert [check.status for check in ran.job.checks] == ["pass", "pass", "fail", "pass"], str(ran)
+    assert (ran.finding("parity").step, ran.finding("parity").tensor[:2]) in ((6, "0."), (6, "2."))
+
+
+def test_loader_workers(train):
+    data = "sampler = DistributedSampler(features)\nloader = DataLoader(TensorDataset(features, labels), 12, sampler=sampler, num_workers=2)"
+    train(None, {"workload": {"script": "train.py", "steps": 6}}, data=data).passed("parity")
+
+
+def test_spawned_ranks(train):
+    train(["replicas"], {"start": "spawn"}).passed("replicas")
+
+
+def test_verdicts_hold_no_secrets(train, monkeypatch):
+    ran = train(["replicas"], {"env": {"MY_TOKEN": "hunter2"}}, setup="assert os.environ['MY_TOKEN'] == 'hunter2'")
+    ran.passed("replicas")
+    assert not any(b"hunter2" in path.read_bytes() for path in ran.folder.rglob("*") if path.is_file())
+    assert {"torch", "host", "threads", "torch_seed", "deterministic_algorithms"} <= ran.ranks[1].environment.keys()
+    assert ran.ranks[1].backend == "gloo"
