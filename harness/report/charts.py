@@ -93,10 +93,16 @@ def _replica_map(_: Check, by_rank: dict[int, Check]) -> Chart | None:
             where = f"{_span('rank', row[0], row[-1])}, {_span('step', first, last)}"
             tooltip = f"{where}: {'differs' if style == 'bad' else 'same weights'}"
             chart.add_box(style, tooltip, (first - 0.5, last + 0.5), (-row[0] + 0.5, -row[-1] - 0.5))
+    chart.lines.append(("gaps", _gaps("M0 {:.4g}H100", len(rows), 32) + _gaps("M{:.4g} 0V100", len(columns), 50)))
     if len(rows[0]) > 1 or len(columns[0]) > 1:
         cell = f"{wording.count(len(rows[0]), 'rank')} and {wording.count(len(columns[0]), 'step')}"
         chart.note = f"A cell covers {cell}, and is marked if any of them differs."
     return chart
+
+
+def _gaps(line: str, cells: int, most: int) -> str:
+    """Lines between cells, where there are few enough to tell apart."""
+    return "".join(line.format(100 * cell / cells) for cell in range(1, cells)) if cells <= most else ""
 
 
 def _stretches(flags: list[bool | None], columns: list[Sequence[int]]) -> Iterator[tuple[str, int, int]]:

@@ -2,11 +2,14 @@
 
 import functools
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from markupsafe import Markup
 
 from harness import wording
 from harness.errors import HarnessError
@@ -57,7 +60,7 @@ def _templates() -> "jinja2.Environment":
         lstrip_blocks=True,
     )
     templates.globals.update(outline=outline, count=wording.count, ranks=wording.ranks)
-    templates.filters.update(duration=duration, value=_value, number=_number)
+    templates.filters.update(duration=duration, value=_value, number=_number, prose=_prose, moment=_moment)
     return templates
 
 
@@ -101,6 +104,16 @@ def _flattened(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield from _flattened(value, f"{prefix}{name}.")
         elif value is not None:
             yield f"{prefix}{name}", value
+
+
+def _prose(text: str) -> Markup:
+    """Messages put code between backticks."""
+    parts = re.split(r"`([^`\n]+)`", printable(text))
+    return Markup().join(Markup("<code>%s</code>") % part if index % 2 else part for index, part in enumerate(parts))
+
+
+def _moment(iso: str) -> str:
+    return iso.replace("T", " ").replace("+00:00", " UTC")
 
 
 def _value(value: Any) -> str:

@@ -82,7 +82,8 @@ def _copy_job(origin: Path, name: str, copy: JobResult, results: ResultsFolder) 
     except HarnessError as error:
         return [str(error)]
     results.write_job(copy, [verdict.model_copy(update={"job": copy.name}) for verdict in verdicts])
-    return []
+    absent = set(range(copy.world_size)) - {verdict.rank for verdict in verdicts}
+    return [f"{origin / name} holds no verdict of {wording.ranks(absent)}. Copy the whole folder."] if absent else []
 
 
 def _missing(entry: Expected) -> JobResult:
