@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.launch.cluster.place import Place, find_place
 from harness.results.verdict import Summary
 from harness.scenario import with_run_options
 from harness.scenario.checklist import split_names
@@ -23,9 +24,28 @@ def execute(jobs: Sequence[Job], out: Path | None, launcher: str, baseline: Path
     from harness.runner import run_jobs
 
     jobs = with_run_options(jobs, launcher, baseline)
+    if place := find_place():
+        return _execute_on_cluster(jobs, place, out, launcher, baseline)
     with open_launcher(launcher) as opened, live_progress() as progress:
         summary, folder = run_jobs(jobs, out=out, launcher=opened, baseline=baseline, progress=progress)
     return present(summary, folder)
+
+
+def _execute_on_cluster(
+    jobs: Sequence[Job], place: Place, out: Path | None, launcher: str, baseline: Path | None
+) -> int:
+    from harness.report.terminal import live_progress
+    from harness.runner.cluster import run_on_cluster
+
+    if launcher != "local":
+        raise UsageError(f"torchrun or srun has started the nodes already; leave out --launcher {launcher}")
+    with live_progress() as progress:
+        summary, folder = run_on_cluster(jobs, place, out=out, baseline=baseline, progress=progress)
+    # Slurm merges the output of all nodes, so the others speak only when node 0 cannot.
+    if place.node == 0 or not summary.started:
+        return present(summary, folder)
+    print(f"node {place.node}: {summary.status}, exit code {summary.exit_code}; its own results are in {folder}")
+    return summary.exit_code
 
 
 def present(summary: Summary, folder: Path) -> int:

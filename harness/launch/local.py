@@ -18,9 +18,7 @@ class LocalLauncher:
 
     @contextmanager
     def fleet(self, job: Job) -> Iterator[Fleet]:
-        if job.image or any(fault.kind in NODE_FAULTS for fault in job.faults):
-            needs = f"the image {job.image}" if job.image else "its node faults"
-            raise Unverified("needs_docker", f"this job needs containers for {needs}", "Add --launcher docker.")
+        refuse_container_job(job)
         try:
             yield _LocalFleet(self._host)
         finally:
@@ -32,6 +30,12 @@ class LocalLauncher:
 
     def close(self) -> None:
         self._host.close()
+
+
+def refuse_container_job(job: Job) -> None:
+    if job.image or any(fault.kind in NODE_FAULTS for fault in job.faults):
+        needs = f"the image {job.image}" if job.image else "its node faults"
+        raise Unverified("needs_docker", f"this job needs containers for {needs}", "Add --launcher docker.")
 
 
 class _LocalFleet:

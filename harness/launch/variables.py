@@ -62,6 +62,10 @@ def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, por
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
+    if "SLURM_PROCID" in os.environ:  # a script may prefer these, and srun set them for the node as a whole
+        place = {"PROCID": rank, "LOCALID": rank % per_node, "NODEID": torchrun["GROUP_RANK"], "NNODES": nodes}
+        sizes = {"NTASKS": spec.world_size, "NPROCS": spec.world_size, "NTASKS_PER_NODE": per_node}
+        defaults |= {f"SLURM_{name}": value for name, value in (place | sizes).items()}
     merged = {**defaults, **setting.env, **torchrun, "HARNESS_SEED": setting.seed}
     return {name: str(value) for name, value in merged.items()}
 

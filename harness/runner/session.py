@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from functools import partial
 from importlib import metadata
@@ -27,6 +27,7 @@ def run_jobs(
     launcher: Launcher,
     baseline: Path | None = None,
     progress: Progress | None = None,
+    after_job: Callable[[JobResult, ResultsFolder], None] = lambda result, folder: None,
 ) -> tuple[Summary, Path]:
     """The summary and its folder. The caller opens and closes the launcher."""
     progress = progress or Progress()
@@ -54,6 +55,7 @@ def run_jobs(
                     break
                 progress.job_started(job.name, number, len(jobs))
                 results.append(run_job(job, launcher, folder, baseline=earlier, progress=progress, signals=signals))
+                after_job(results[-1], folder)
                 progress.job_finished(results[-1])
         except HarnessError as error:
             trouble = error

@@ -51,10 +51,11 @@ class Assembly:
             timeout=scenario.timeout,
             env=scenario.env,
             nodes=values.get("nodes", 1),
+            states_nodes="nodes" in values,
             image=values.get("image"),
             model_parallel_size=values.get("model_parallel_size", world_size if splits_model else 1),
             faults=tuple(Fault(**fault.model_dump(exclude_none=True)) for fault in scenario.faults),
-            expect=scenario.expect and Expectation(scenario.expect.fail, scenario.expect.rank),
+            expect=Expectation(scenario.expect.fail, scenario.expect.rank) if scenario.expect else None,
             allow_unverified=scenario.allow_unverified,
             start=scenario.start,
         )

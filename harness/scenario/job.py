@@ -77,6 +77,7 @@ class Job:
     timeout: float = 120
     env: Mapping[str, str] = field(default_factory=dict)
     nodes: int = 1
+    states_nodes: bool = False  # otherwise a cluster spreads the job over its own
     image: str | None = None
     model_parallel_size: int = 1
     faults: tuple[Fault, ...] = ()

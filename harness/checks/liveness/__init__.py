@@ -15,7 +15,8 @@ class LivenessOptions(Options):
 def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
     if job.faults or len(job.checks) == 1:
         runs.get(main_spec(job, runs.setting))
-    vital = [run for run in runs.so_far if run.spec.vital]
+    # A lost node is news in any run of all the ranks, even one that a check made for its own ends.
+    vital = [run for run in runs.so_far if run.spec.vital or (run.lost_nodes and len(run.ranks) == job.world_size)]
     if broken := [run for run in vital if not run.complete and not run.obstacle]:
         runs.get(broken[0].spec)
         return failed(explain(broken[0]))

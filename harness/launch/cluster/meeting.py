@@ -1,0 +1,121 @@
+"""How the nodes find each other: node 0 listens until all have called, and then no longer."""
+
+import ipaddress
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from harness.errors import Unverified
+from harness.launch.cluster.copies import Facts
+from harness.launch.cluster.place import JOIN_VARIABLE, Place
+from harness.launch.remote.line import Line, wait
+
+NOT_JOINED = (
+    "See that node's own output, and that it can open connections to node 0. "
+    f"If it is only slow to start, raise {JOIN_VARIABLE}."
+)
+
+# The kernel notices within 30 s that a peer is gone, however busy both processes are.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 30_000, "TCP_NODELAY": 1}
+
+
+@dataclass(frozen=True)
+class Caller:
+    line: Line
+    facts: Facts
+
+
+def receive_callers(place: Place, callers: dict[int, Caller]) -> None:
+    """On node 0. Fills `callers` with the nodes that call in time, so that an interruption loses none."""
+    strangers: list[Line] = []
+    with _listen(place) as listener:
+        listener.setblocking(False)
+        if place.has_store:
+            _noticeboard(place, str(listener.getsockname()[1]))
+        deadline = time.monotonic() + place.join_seconds
+        while len(callers) < place.nodes - 1 and (left := deadline - time.monotonic()) > 0:
+            wait(strangers, left, listener)
+            with suppress(BlockingIOError, ConnectionError):
+                strangers.append(_line_over(listener.accept()[0]))
+            strangers = [line for line in strangers if not _introduced(line, place, callers) and line.open]
+    for line in strangers:
+        line.close()
+
+
+def call_node_0(place: Place, facts: Facts) -> Line:
+    deadline = time.monotonic() + place.join_seconds
+    port = int(_noticeboard(place)) if place.has_store else place.port
+    while True:
+        try:
+            line = _line_over(socket.create_connection((place.address, port), timeout=10))
+        except OSError as error:
+            if time.monotonic() < deadline:
+                time.sleep(0.2)
+                continue
+            why = f"{place.address} port {port}: {error.strerror or error}"
+            raise _node_0_missing(place, why) from error
+        line.send("hello", run=place.run, node=place.node, facts=facts)
+        return line
+
+
+def _introduced(line: Line, place: Place, callers: dict[int, Caller]) -> bool:
+    """A port scanner, or a node of another launch, is hung up on."""
+    if (frame := line.receive()) is None:
+        return False
+    node = frame.fields.get("node")
+    if frame.fields.get("run") == place.run and node in range(1, place.nodes) and node not in callers:
+        callers[node] = Caller(line, frame.fields["facts"])
+    else:
+        line.close()
+    return True
+
+
+def _listen(place: Place) -> socket.socket:
+    """On every interface, since node 0 may resolve its own name otherwise than the other nodes do."""
+    port = 0 if place.has_store else place.port
+    try:
+        if _is_loopback(place.address):
+            family = socket.AF_INET6 if ":" in place.address else socket.AF_INET
+            return socket.create_server((place.address, port), family=family, backlog=socket.SOMAXCONN)
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        message = f"node 0 cannot listen on port {port}: {error.strerror}"
+        raise Unverified("no_port", message, "Set MASTER_PORT to a free port, on every node.") from error
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def _line_over(connection: socket.socket) -> Line:
+    with suppress(OSError):  # it may have been reset already
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return Line(connection)
+
+
+def _noticeboard(place: Place, *port: str) -> str:
+    """Node 0 posts its port in torchrun's store, and the others read it there."""
+    arguments = [place.address, str(place.port), str(place.join_seconds), f"harness/{place.run}/port", *port]
+    command = [sys.executable, "-m", "harness.rank.noticeboard", *arguments]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode == 0:
+        return done.stdout.split()[-1]
+    why = done.stderr.strip().rpartition("\n")[2]
+    if port:
+        raise Unverified("no_store", f"node 0 cannot use torchrun's store: {why}", "Run `harness doctor`.")
+    raise _node_0_missing(place, why)
+
+
+def _node_0_missing(place: Place, why: str) -> Unverified:
+    return Unverified("node_missing", f"node 0 did not join within {place.join_seconds:g} s ({why})", NOT_JOINED)

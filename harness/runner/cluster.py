@@ -1,0 +1,63 @@
+"""Runs jobs under torchrun or Slurm. Node 0 judges, and hands each node its verdicts and the exit code."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from harness.launch.cluster.launcher import ClusterLauncher
+from harness.launch.cluster.place import Place
+from harness.launch.remote.line import Line, wait
+from harness.progress import Progress
+from harness.results.folder import ResultsFolder
+from harness.results.verdict import JobResult, Summary
+from harness.runner.follower import follow
+from harness.runner.session import run_jobs
+from harness.scenario.job import Job
+
+_SECONDS_TO_PART = 60
+
+
+def run_on_cluster(
+    jobs: Sequence[Job], place: Place, *, out: Path | None, baseline: Path | None, progress: Progress
+) -> tuple[Summary, Path]:
+    """The summary, and this node's folder."""
+    jobs = [_spread(job, place.nodes) for job in jobs]
+    if place.node:
+        return follow(jobs, place, out)
+    with closing(ClusterLauncher(place, jobs)) as launcher:
+
+        def hand_out(result: JobResult, folder: ResultsFolder) -> None:
+            if result.nodes < place.nodes:
+                result.message = f"{result.message} It used {result.nodes} of the {place.nodes} nodes.".strip()
+            verdicts, per_node = folder.read_job(result.name), result.world_size // result.nodes
+            for node, line in launcher.lines.items():
+                own = [verdict.model_dump(mode="json") for verdict in verdicts[node * per_node : (node + 1) * per_node]]
+                line.send("verdicts", result.model_dump_json().encode(), verdicts=own)
+
+        summary, folder = run_jobs(
+            jobs, out=out, launcher=launcher, baseline=baseline, progress=progress, after_job=hand_out
+        )
+        _part(list(launcher.lines.values()), summary)
+    return summary, folder
+
+
+def _spread(job: Job, nodes: int) -> Job:
+    """A job that does not state its nodes takes as many as share its ranks evenly."""
+    if job.states_nodes:
+        return job
+    return replace(job, nodes=max(count for count in range(1, nodes + 1) if job.world_size % count == 0))
+
+
+def _part(lines: list[Line], summary: Summary) -> None:
+    """No node exits before all have written their results, since one that fails may take the others with it."""
+    for line in lines:
+        line.send("summary", summary.model_dump_json().encode())
+    deadline = time.monotonic() + _SECONDS_TO_PART
+    while (lines := [line for line in lines if not _has_written(line)]) and time.monotonic() < deadline:
+        wait(lines, 1)
+
+
+def _has_written(line: Line) -> bool:
+    return any(frame.kind == "written" for frame in iter(line.receive, None)) or not line.open
