@@ -51,7 +51,8 @@ def judge_values(run: Run, cases: Sequence[Case], backend: str, unsupported: Seq
 def _sort_out(run: Run, cases: Sequence[Case], backend: str) -> tuple[list[Report], list[Case]]:
     """The faults, and the cases that the backend had the right to refuse."""
     versions = {rank.rank: seen["version"] for rank in run.ranks for seen in rank.observations if "version" in seen}
-    faults, declined = [], {}
+    faults = []
+    declined: dict[Case, None] = {}
     for report in reports(run, cases):
         if report.seen["kind"] == "refused" and may_be_refused(report.case, backend, versions[report.rank]):
             declined[report.case] = None
