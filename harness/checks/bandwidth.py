@@ -1,6 +1,5 @@
 """`bandwidth`: how fast each collective moves data, by the definitions of nccl-tests."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -9,6 +8,7 @@ from pydantic import Field
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe, skipped, unverified
+from harness.checks.baseline import RateOptions
 from harness.checks.collectives.cases import (
     CHUNKED,
     FUNCTIONS,
@@ -20,18 +20,21 @@ from harness.checks.collectives.cases import (
 )
 from harness.checks.collectives.fields import CallName, DtypeName, Name, Size, Some, in_bytes
 from harness.checks.collectives.judging import judge_values
+from harness.checks.timing import duration, figure, percentile
 from harness.evidence.run import RankEvidence
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
-from harness.scenario.options import Options
+from harness.scenario.node import quoted, suggestion
 
 _ALIGNMENT = 16  # bytes; nccl-tests rounds each rank's chunk down to this
+# Latency at the smallest size, and the rate at the largest.
+_HEADLINES = {"latency_p50_seconds": 0, "latency_p95_seconds": 0, "bus_gb_per_sec": -1}
 
 Rate = Annotated[float, Field(gt=0)]
 Series = dict[str, list[Any]]
 
 
-class BandwidthOptions(Options):
+class BandwidthOptions(RateOptions):
     calls: Some[Name[CallName]] = Field(
         ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "send_recv"],
         description="The collectives to time.",
@@ -44,7 +47,7 @@ class BandwidthOptions(Options):
     dtype: Name[DtypeName] = Field("float32", description="The tensors' dtype.")
     iterations: int = Field(20, ge=1, le=100_000, description="Timed calls at each size.")
     warmup: int = Field(3, ge=0, le=100_000, description="Untimed calls before them.")
-    min_bus_gb_per_sec: Rate | dict[Name[CallName], Rate] | None = Field(
+    min_bus_gb_per_sec: Rate | dict[Name[str], Rate] | None = Field(
         None, description="A floor at the largest size: one for all collectives, or one for each by name."
     )
 
@@ -52,10 +55,11 @@ class BandwidthOptions(Options):
         if not all(map(in_bytes, self.sizes)):
             return "a size of 0 has no bandwidth; use 4 bytes or more to measure latency"
         if untimed := [call for call in self.floors() if call not in self.calls]:
-            return f"min_bus_gb_per_sec names {untimed[0]}, which is not timed; add it to calls"
+            hint = suggestion(untimed[0], self.calls, "calls")
+            return f"min_bus_gb_per_sec names {quoted(untimed[0])}, which is not timed{hint}"
         return None
 
-    def floors(self) -> dict[CallName, float]:
+    def floors(self) -> dict[str, float]:
         floor = self.min_bus_gb_per_sec
         return floor if isinstance(floor, dict) else dict.fromkeys(self.calls, floor) if floor else {}
 
@@ -90,7 +94,7 @@ def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     return passed(_coverage(series, options), **details)
 
 
-def bus_factor(call: str, world_size: int) -> float:
+def _bus_factor(call: str, world_size: int) -> float:
     """Turns a collective's rate into that of the links, so that world sizes can be compared."""
     share = (world_size - 1) / world_size
     return 2 * share if call == "all_reduce" else share if call in CHUNKED else 1
@@ -116,15 +120,15 @@ def _series(cases: Sequence[Case], ranks: Sequence[RankEvidence], world_size: in
             if seen["kind"] == "timed":
                 seconds[seen["case"]] += seen["seconds"]
     series: Series = {}
-    for case, times in zip(cases, map(sorted, seconds), strict=True):
+    for case, times in zip(cases, seconds, strict=True):
         size = case.buffer_bytes(world_size)
         rate = size / statistics.fmean(times) / 1e9
         point = {
             "bytes": size,
-            "latency_p50_seconds": statistics.median(times),
-            "latency_p95_seconds": times[math.ceil(0.95 * len(times)) - 1],
+            "latency_p50_seconds": percentile(times, 50),
+            "latency_p95_seconds": percentile(times, 95),
             "algorithm_gb_per_sec": rate,
-            "bus_gb_per_sec": rate * bus_factor(case.call, world_size),
+            "bus_gb_per_sec": rate * _bus_factor(case.call, world_size),
         }
         for name, value in point.items():
             series.setdefault(f"{case.call}/{name}", []).append(value)
@@ -132,8 +136,14 @@ def _series(cases: Sequence[Case], ranks: Sequence[RankEvidence], world_size: in
 
 
 def _metrics(series: Series) -> dict[str, float]:
-    """Latency at the smallest size, and the rest at the largest."""
-    return {name: values[0 if "latency" in name else -1] for name, values in series.items()}
+    """Each name holds its size, so that a baseline is never held against another size's rate."""
+    metrics = {}
+    for key, values in series.items():
+        call, _, name = key.partition("/")
+        if (point := _HEADLINES.get(name)) is not None:
+            size = wording.size(series[f"{call}/bytes"][point]).replace(" ", "")
+            metrics[f"{call}/{size}/{name}"] = values[point]
+    return metrics
 
 
 def _below_floors(series: Series, options: BandwidthOptions) -> list[Finding]:
@@ -153,14 +163,14 @@ def _below_floors(series: Series, options: BandwidthOptions) -> list[Finding]:
 
 def _rate(series: Series, call: str) -> str:
     rate, size = series[f"{call}/bus_gb_per_sec"][-1], series[f"{call}/bytes"][-1]
-    return f"{call} has a bus bandwidth of {rate:.3g} GB/s at {wording.size(size)}"
+    return f"{call} has a bus bandwidth of {figure(rate)} GB/s at {wording.size(size)}"
 
 
 def _coverage(series: Series, options: BandwidthOptions) -> str:
     call = options.calls[0]
     latency, sizes = series[f"{call}/latency_p50_seconds"][0], series[f"{call}/bytes"]
     return (
-        f"{_rate(series, call)}, and takes {1000 * latency:.3g} ms at {wording.size(sizes[0])}; "
+        f"{_rate(series, call)}, and takes {duration(latency)} at {wording.size(sizes[0])}; "
         f"{wording.count(len(options.calls), 'collective')} timed at {wording.count(len(sizes), 'size')}, "
         f"values right, {'floors met' if options.floors() else 'no floor set'}"
     )

@@ -19,3 +19,7 @@ class Context:
         """Call before reading a clock: CUDA work is asynchronous."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+class Park(BaseException):
+    """A probe raises it to stop where it is. Ranks that then wait for this one are not at fault."""

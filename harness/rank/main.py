@@ -16,6 +16,7 @@ from harness.evidence.run import Ended, Started
 from harness.evidence.spec import Probe, Training
 from harness.rank import cpu_for_cuda, environment, fabric, links, process, programs
 from harness.rank.channel import Channel
+from harness.rank.context import Park
 from harness.rank.groups import Groups
 from harness.rank.observer import Observer
 from harness.rank.patching import Function, wrap
@@ -47,6 +48,8 @@ class _Rank:
             if request.code not in (None, 0):
                 print(request.code, file=sys.stderr)
                 self._fail("exited", f"sys.exit({request.code!r})", request)
+        except Park:
+            self._park()
         except Unverified as problem:
             self._channel.give_up(problem.reason, problem.message, problem.hint)
         except BaseException as error:

@@ -27,9 +27,9 @@ def test_sizes_and_rates_follow_the_definitions_of_nccl_tests(run):
     factors = dict.fromkeys(CALLS, 2 / 3) | {"all_reduce": 4 / 3, "broadcast": 1, "reduce": 1, "send_recv": 1}
     for call, factor in factors.items():
         assert check.series[f"{call}/bytes"] == [1008 if factor == 2 / 3 else 1024, 98304]
-        assert check.metrics[f"{call}/algorithm_gb_per_sec"] == pytest.approx(98304 / 0.002 / 1e9)
-        assert check.metrics[f"{call}/bus_gb_per_sec"] == pytest.approx(factor * 98304 / 0.002 / 1e9)
-    own = [verdict.checks[1].metrics["all_reduce/latency_p50_seconds"] for verdict in ran.ranks]
+        assert check.series[f"{call}/algorithm_gb_per_sec"][1] == pytest.approx(98304 / 0.002 / 1e9)
+        assert check.metrics[f"{call}/96KiB/bus_gb_per_sec"] == pytest.approx(factor * 98304 / 0.002 / 1e9)
+    own = [verdict.checks[1].metrics["all_reduce/1KiB/latency_p50_seconds"] for verdict in ran.ranks]
     assert own == pytest.approx([0.001, 0.002, 0.003])
     assert "Bus bandwidth against size" in (ran.folder / "report.html").read_text()
 
@@ -37,7 +37,14 @@ def test_sizes_and_rates_follow_the_definitions_of_nccl_tests(run):
 def test_latency_percentiles(run):
     ran = run(scenario(calls="all_reduce", sizes=4, iterations=100), plant=clock("range(101)"))
     metrics = ran.job.check("bandwidth").metrics
-    assert (metrics["all_reduce/latency_p50_seconds"], metrics["all_reduce/latency_p95_seconds"]) == (50.5, 95)
+    assert metrics["all_reduce/4B/latency_p50_seconds"] == 50.5
+    assert metrics["all_reduce/4B/latency_p95_seconds"] == pytest.approx(95.05)
+
+
+def test_a_rate_that_fell_since_the_baseline(run):
+    earlier = run(scenario(calls="broadcast"), plant=clock("itertools.repeat(1)"))
+    ran = run(scenario(calls="broadcast"), plant=clock("itertools.repeat(2)"), baseline=earlier.folder)
+    assert "broadcast/96KiB/bus_gb_per_sec fell by 50%" in ran.finding("baseline").message
 
 
 def test_a_slow_collective_falls_below_its_floor(run):
@@ -52,7 +59,7 @@ def test_a_slow_collective_falls_below_its_floor(run):
     (finding,) = check.findings
     assert (finding.code, finding.expected) == ("below_floor", 0.003)
     assert finding.message.startswith("all_gather has a bus bandwidth of")
-    assert finding.actual == check.metrics["all_gather/bus_gb_per_sec"]
+    assert finding.actual == check.metrics["all_gather/96KiB/bus_gb_per_sec"]
 
 
 @pytest.mark.parametrize("when", ["number == 0", "number > 2"])
@@ -81,7 +88,7 @@ def test_nothing_measured_is_no_pass(run):
     ("options", "words"),
     [
         ({"sizes": [0]}, "a size of 0 has no bandwidth"),
-        ({"calls": "all_reduce", "min_bus_gb_per_sec": {"gather": 1}}, "names gather, which is not timed"),
+        ({"calls": "all_reduce", "min_bus_gb_per_sec": {"gather": 1}}, "names 'gather', which is not timed"),
         ({"min_bus_gb_per_sec": {"all_reduse": 1}}, "did you mean 'all_reduce'"),
         ({"min_bus_gb_per_sec": -1}, "more than 0"),
         ({"iterations": 0}, "at least 1"),

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from harness.errors import Unverified
-from harness.rank.context import Context
+from harness.rank.context import Context, Park
 from harness.rank.probes.peers import Meeting, is_lost_peer
+from harness.seeding import seed_everything
 
 _LONGEST_MESSAGE = 2000
 
@@ -24,37 +24,22 @@ _LONGEST_MESSAGE = 2000
 def probe(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if sys.flags.optimize:
         raise Unverified("asserts_off", "Python skips every assert here", "Unset PYTHONOPTIMIZE.")
-    # Made now, since the function may destroy the process group.
-    failures, endings = Meeting("failed"), Meeting("ended")
+    failures = Meeting("failed")  # now, since the function may destroy the process group
+    seed_everything(context.seed, data_parallel_rank=context.rank)
     try:
         report = _describe(_call(context, options["file"], options["name"]))
-    except Unverified:
-        raise
     except BaseException as error:
-        if is_lost_peer(error):
-            _leave_if_any(failures)
+        if isinstance(error, Unverified) or is_lost_peer(error):
             raise
         traceback.print_exc()
         report = _describe_error(error)
-    if report["kind"] == "failed":
-        report["order"] = failures.arrive()
-    yield report
-
-    # Leaving at once could cut off a rank that is about to fail for a reason of its own.
-    endings.all_arrive(context.world_size)
-    _leave_if_any(failures)
-    try:
-        if dist.is_initialized():
-            dist.barrier()
-    except RuntimeError:
-        _leave_if_any(failures)
-        raise
-
-
-def _leave_if_any(failures: Meeting) -> None:
-    """After a failure the ranks are out of step, so they end without a further collective."""
+    if report["kind"] == "returned":
+        yield report
+    else:
+        yield report | {"order": failures.arrive()}
+    # To exit would cut off ranks that are about to fail for reasons of their own.
     if failures.arrivals():
-        sys.exit(0)
+        raise Park
 
 
 def _call(context: Context, file: str, name: str) -> object:
