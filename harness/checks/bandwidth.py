@@ -8,7 +8,6 @@ from pydantic import Field
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe, skipped, unverified
-from harness.checks.baseline import RateOptions
 from harness.checks.collectives.cases import (
     CHUNKED,
     FUNCTIONS,
@@ -20,6 +19,7 @@ from harness.checks.collectives.cases import (
 )
 from harness.checks.collectives.fields import CallName, DtypeName, Name, Size, Some, in_bytes
 from harness.checks.collectives.judging import judge_values
+from harness.checks.rates import RateOptions
 from harness.checks.timing import duration, figure, percentile
 from harness.evidence.run import RankEvidence
 from harness.results.verdict import Finding
