@@ -26,7 +26,7 @@ class Axis:
         return [(self.place(value), label) for value, label in self.labels.items()]
 
 
-def counting(first: int, last: int, most_ticks: int = 6) -> Axis:
+def counting(first: int, last: int, most_ticks: int = 7) -> Axis:
     """For ranks and steps: each number is the middle of a cell."""
     stride = max(1, int(_round_stride((last - first) / most_ticks)))
     numbers = range(-(-first // stride) * stride, last + 1, stride)

@@ -77,6 +77,8 @@ def _ranks_by_status(verdicts: Sequence[RankVerdict]) -> str:
     by_status: dict[str, list[int]] = defaultdict(list)
     for verdict in verdicts:
         by_status[verdict.status].append(verdict.rank)
+    if len(by_status) == 1 and len(verdicts) > 2:
+        return f"all {len(verdicts):,} ranks {outline.PAST_TENSE[verdicts[0].status]}"
     told = [
         f"{wording.ranks(by_status[word])} {past}" for word, past in outline.PAST_TENSE.items() if word in by_status
     ]
@@ -86,8 +88,8 @@ def _ranks_by_status(verdicts: Sequence[RankVerdict]) -> str:
 def _environment(job: JobResult, verdicts: Sequence[RankVerdict]) -> dict[str, str]:
     """Where the ranks differ, it says which has what."""
     holders: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    environments = {verdict.rank: verdict.environment for verdict in verdicts if verdict.environment}
-    for rank, environment in (environments or {0: job.environment}).items():
+    environments = {0: job.environment} | {verdict.rank: verdict.environment for verdict in verdicts if verdict.rank}
+    for rank, environment in environments.items():
         for name, value in _flattened(environment):
             holders[name][_value(value)].append(rank)
     return {

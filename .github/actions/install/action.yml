@@ -1,5 +1,5 @@
 name: Install the harness
-description: Puts this checkout's `harness` on PATH, for jobs that list or merge and start no rank.
+description: Puts `harness` on PATH, for jobs that list or merge and start no rank.
 
 runs:
   using: composite
@@ -10,4 +10,4 @@ runs:
     - shell: bash
       env:
         INPUT_TORCH_INDEX: https://download.pytorch.org/whl/cpu
-      run: python .github/scripts/install.py
+      run: python "$GITHUB_ACTION_PATH/../../scripts/install.py"
