@@ -10,13 +10,18 @@ _MODULES: tuple[str, ...] = (
     "liveness",
     "all_reduce",
     "collectives",
+    "metric_sync",
+    "seeding",
     "replicas",
     "repeatable",
     "parity",
     "data",
     "finite",
     "resume",
+    "compare",
     "throughput",
+    "bandwidth",
+    "python",
 )
 
 CHECKS: dict[str, Definition[Any]] = {

@@ -1,18 +1,14 @@
 """`--baseline`: compares a job's rates and final weights with its earlier result."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from pydantic import Field
-
 from harness import wording
+from harness.checks import rates
 from harness.checks.base import Judgement, failed, passed, skipped, unverified
-from harness.checks.timing import figure, percentile
 from harness.errors import Unverified
 from harness.results.verdict import Check, Finding, JobResult
 from harness.scenario.job import BuiltIn, Job
-from harness.scenario.options import Options
 
 Environment = Mapping[str, Any]
 
@@ -22,44 +18,19 @@ _AMOUNTS = ("steps", "samples")  # metrics that say how much was trained
 _RECORD_ANEW = "If the change is intended, use these results as the new baseline."
 
 
-class RateOptions(Options):
-    """The options of a check whose metrics named `*_per_sec` are held against a baseline."""
-
-    max_regression: float = Field(
-        0.2, ge=0, le=1, description="With --baseline: the share by which a rate may fall, as in 0.2 for 20%."
-    )
-
-
-@dataclass(frozen=True)
-class _Rate:
-    name: str  # check.metric
-    then: float
-    now: float
-    limit: float
-    noisy: bool
-
-    @property
-    def fall(self) -> float:
-        return 1 - self.now / self.then
-
-    def __str__(self) -> str:
-        change = f"{'fell' if self.fall > 0 else 'rose'} by {abs(self.fall):.0%}"
-        return f"{self.name} {change}, from {figure(self.then)} to {figure(self.now)}"
-
-
 def judge(job: Job, checks: list[Check], environment: Environment, earlier: JobResult | None) -> Judgement:
     if earlier is None:
         message = f"the baseline has no job named {job.name}"
         return unverified("no_baseline", message, "Record a baseline with the same scenario, or leave --baseline out.")
     changes = _changes(earlier.environment, environment)
     _require_comparable(job, checks, environment, earlier, changes)
-    rates = sorted(_rates(job, checks, earlier), key=lambda rate: rate.limit - rate.fall)
+    pairs = sorted(rates.compared(job, checks, earlier.checks), key=lambda rate: rate.limit - rate.fall)
     then, now = earlier.environment.get("weights_digest"), environment.get("weights_digest")
     weights_differ = bool(then and now and then != now)
     changed = f"what changed: {', '.join(changes.values())}" if changes else "nothing in the environment changed"
-    details: dict[str, Any] = {"metrics": {f"{rate.name}/ratio": rate.now / rate.then for rate in rates}}
+    details: dict[str, Any] = {"metrics": {f"ratio/{rate.name}": rate.now / rate.then for rate in pairs}}
 
-    findings = [_regression(rate) for rate in rates if rate.fall > rate.limit and not rate.noisy]
+    findings = [rate.finding() for rate in pairs if rate.fall > rate.limit and not rate.noisy]
     if weights_differ and _is_repeatable(job, checks, environment):
         message = "the final weights differ from the baseline's"
         findings.insert(0, Finding(code="weights_changed", message=message, expected=then, actual=now))
@@ -70,16 +41,16 @@ def judge(job: Job, checks: list[Check], environment: Environment, earlier: JobR
     if weights_differ:
         message = f"the final weights differ from the baseline's, but may do so in every run; {changed}"
         return unverified("not_repeatable", message, "Add the check repeatable, and make it pass.", **details)
-    if doubtful := [rate for rate in rates if rate.fall > rate.limit]:
-        message = f"{doubtful[0]}, but the step times of the two runs overlap; {changed}"
-        return unverified("too_noisy", message, "Raise workload.steps, or use a machine that is idle.", **details)
-    if gap := _one_sided(job, checks, environment, earlier):
+    if doubtful := [rate for rate in pairs if rate.fall > rate.limit]:
+        message = f"{doubtful[0]}, but the times of the two runs overlap; {changed}"
+        return unverified("too_noisy", message, "Measure for longer, or on a machine that is idle.", **details)
+    if gap := _one_sided(checks, environment, earlier):
         return unverified(
             "not_measured", gap, "Record the baseline from a run that ends, with these checks.", **details
         )
     parts = ["the same final weights"] if now else []
-    if rates:
-        parts.append(f"{wording.count(len(rates), 'rate')} within max_regression (the worst: {rates[0]})")
+    if pairs:
+        parts.append(f"{wording.count(len(pairs), 'rate')} within max_regression (the worst: {pairs[0]})")
     if not parts:
         return skipped("nothing_to_compare", "the job has neither rates nor weights")
     return passed("; ".join([*parts, changed]), **details)
@@ -131,38 +102,13 @@ def _changes(then: Environment, now: Environment) -> dict[str, str]:
     }
 
 
-def _rates_of(job: Job, checks: list[Check]) -> dict[str, dict[str, float]]:
-    """By check. Where a rate of samples is known, those of steps and FLOPs only repeat it."""
-    found = {}
-    for check in checks:
-        if isinstance(job.checks.get(check.name), RateOptions):
-            rates = {name: rate for name, rate in check.metrics.items() if name.endswith("_per_sec") and rate > 0}
-            found[check.name] = {"samples_per_sec": rates["samples_per_sec"]} if "samples_per_sec" in rates else rates
-    return found
-
-
-def _rates(job: Job, checks: list[Check], earlier: JobResult) -> Iterator[_Rate]:
-    then, now = _rates_of(job, earlier.checks), _rates_of(job, checks)
-    for check in checks:
-        if isinstance(options := job.checks.get(check.name), RateOptions) and check.name in then:
-            noisy = _steps_overlap(earlier.check(check.name), check)
-            for name, rate in now[check.name].items():
-                if name in then[check.name]:
-                    yield _Rate(f"{check.name}.{name}", then[check.name][name], rate, options.max_regression, noisy)
-
-
-def _steps_overlap(then: Check, now: Check) -> bool:
-    """A few slow steps lower a short run's rate as much as a regression does."""
-    before, after = then.series.get("step_seconds"), now.series.get("step_seconds")
-    return bool(before and after and percentile(after, 25) <= percentile(before, 75))
-
-
-def _one_sided(job: Job, checks: list[Check], environment: Environment, earlier: JobResult) -> str | None:
+def _one_sided(checks: list[Check], environment: Environment, earlier: JobResult) -> str | None:
     """What this job should be compared in, but one of the runs lacks."""
-    then, now = _rates_of(job, earlier.checks), _rates_of(job, checks)
-    for name, rates in now.items():
-        if (rates or then.get(name)) and not rates.keys() & then.get(name, {}).keys():
-            return f"{'the baseline' if rates else 'this run'} has no rate of {name} to compare"
+    before = {check.name: rates.of(check) for check in earlier.checks}
+    for check in checks:
+        then, now = before.get(check.name, {}), rates.of(check)
+        if (then or now) and not then.keys() & now.keys():
+            return f"{'the baseline' if now else 'this run'} has no {next(iter(now or then))} to compare"
     if ("weights_digest" in environment) != ("weights_digest" in earlier.environment):
         if "weights_digest" in environment:
             return "the baseline has no final weights to compare"
@@ -175,8 +121,3 @@ def _is_repeatable(job: Job, checks: list[Check], environment: Environment) -> b
     if verdicts := [check.status for check in checks if check.name == "repeatable"]:
         return verdicts == ["pass"]
     return not job.is_script and (environment.get("device") == "cpu" or job.determinism.mode == "strict")
-
-
-def _regression(rate: _Rate) -> Finding:
-    message = f"{rate}, where max_regression allows {rate.limit:.0%}"
-    return Finding(code="regression", message=message, expected=rate.then, actual=rate.now)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
-from harness.checks.baseline import RateOptions
+from harness.checks.rates import RateOptions
 from harness.checks.throughput import flops, stragglers
 from harness.checks.timing import WARMUP_STEPS, compute_seconds, duration, figure, percentile, timed_steps
 from harness.checks.training import data_ranks, main_spec, observe, require_training
