@@ -111,6 +111,8 @@ def _hint(trial: Trial, step: Measured) -> str:
             f"It is exactly 1/{count} of the reference. DistributedDataParallel already averages:\n"
             "is the loss divided by the world size, or by a global count, as well?"
         )
+    if not trial.job.is_script:
+        return "The workload is built in, so suspect the backend or a device. `collectives` tests the backend's calls."
     if batch_norm := leaders[0].traits.batch_norm:
         return (
             f"The model has BatchNorm ({wording.listing(batch_norm, 3)}), whose statistics cover only a rank's own "
