@@ -1,7 +1,7 @@
 """One call that readies a user's program: group, device, mesh, seeds and determinism."""
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,7 @@ from harness.seeding._modes import Determinism, set_determinism
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(NamedTuple):
     """What `setup` chose for this rank."""
 
     device: torch.device
