@@ -38,7 +38,7 @@ class Schema(str, Enum):
     rank = "rank"
 
 
-Scenarios = Annotated[list[str], Argument(metavar="SCENARIO...", help="Scenario files, or folders of them.")]
+Scenarios = Annotated[list[str], Argument(metavar="SCENARIO", help="Scenario files, or folders of them.")]
 Out = Annotated[
     Path | None, Option("--out", metavar="DIR", help="Where results go. Default: a new folder under results/.")
 ]
@@ -125,7 +125,7 @@ def run(
 @app.command(context_settings={"allow_interspersed_args": False})
 def check(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A training script, as torchrun would start it.")],
-    args: Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="The script's own arguments.")] = None,
+    args: Annotated[list[str] | None, Argument(metavar="ARGS", help="The script's own arguments.")] = None,
     world_size: Annotated[int | None, Option(metavar="N", help="The number of ranks. Default: 2.")] = None,
     checks: Checks = None,
     steps: Annotated[int | None, Option(metavar="K", help="Stop after K optimizer steps. Default: 20.")] = None,
@@ -181,7 +181,7 @@ def list_jobs(
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Folders of earlier results.")],
+    folders: Annotated[list[Path], Argument(metavar="DIR", help="Folders of earlier results.")],
     expect: Annotated[
         Path | None, Option(metavar="MATRIX.json", help="From `list --json`: each of its jobs must have results.")
     ] = None,
@@ -196,7 +196,7 @@ def report(
 
 @app.command()
 def init(
-    script: Annotated[Path | None, Argument(metavar="[SCRIPT]", help="A training script for it to check.")] = None,
+    script: Annotated[Path | None, Argument(metavar="SCRIPT", help="A training script for it to check.")] = None,
     out: Annotated[Path, Option("--out", metavar="FILE", help="The file to write.")] = Path("scenario.yaml"),
 ) -> None:
     """Write a commented scenario to start from. It overwrites nothing."""
@@ -221,7 +221,10 @@ def doctor() -> None:
 
 @app.command()
 def schema(
-    of: Annotated[Schema | None, Argument(case_sensitive=False, help="Default: all three, keyed by name.")] = None,
+    of: Annotated[
+        Schema | None,
+        Argument(metavar="scenario|summary|rank", case_sensitive=False, help="Default: all three, keyed by name."),
+    ] = None,
 ) -> None:
     """Print the JSON Schemas of scenarios, summary.json and rank-N.json."""
     import json

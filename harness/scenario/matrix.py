@@ -14,9 +14,10 @@ from pydantic import BaseModel
 
 from harness.scenario import limits
 from harness.scenario.model import Axes, Scenario
-from harness.scenario.node import Node
+from harness.scenario.node import Node, canonical
 
 _LONGEST_NAME = 120  # bytes; file systems allow 255, and CI artifacts add to it
+_MAIN_KEYS = ("name", "script", "module", "mode")
 _RESULT_FILES = ("summary.json", "summary.md", "junit.xml", "report.html")
 
 
@@ -36,13 +37,14 @@ def cells(scenario: Scenario, root: Node, default_name: str) -> list[Cell]:
             "", f"the matrix has {total:,} jobs ({factors}), past the limit of {limits.MAX_JOBS:,}; shorten a list"
         )
     excluded = [_excluded_indices(entry, index, scenario, root) for index, entry in enumerate(scenario.exclude)]
+    labels = {key: _labels(axes[key].as_list()) for key in lengths}
     found = []
     for indices in itertools.product(*(range(lengths.get(key, 1)) for key in axes)):
         chosen = dict(zip(axes, indices, strict=True))
         if any(all(chosen[key] in among for key, among in entry.items()) for entry in excluded):
             continue
         nodes = {key: axes[key].as_list()[index] for key, index in chosen.items()}
-        name = _folder_name([scenario.name or default_name, *(_label(nodes[key]) for key in lengths)])
+        name = _folder_name([scenario.name or default_name, *(labels[key][chosen[key]] for key in lengths)])
         found.append(Cell(name, {key: getattr(scenario, key)[index] for key, index in chosen.items()}, nodes))
     if not found:
         raise (root.get("exclude") or root).error("exclude", "it leaves no job; remove an entry")
@@ -74,8 +76,32 @@ def _fits(value: Any, pattern: Any) -> bool:
     return bool(value == pattern)
 
 
+def _labels(items: list[Node]) -> list[str]:
+    """Mappings with the same main value, as one script with two sets of arguments, add the values that differ."""
+    alike: dict[str, list[Node]] = {}
+    for item in items:
+        alike.setdefault(_label(item), []).append(item)
+    differing = {label: _differing_keys(group) for label, group in alike.items()}
+    labels = []
+    for item in items:
+        words = [word for key in differing[_label(item)] for word in _words(item.get(key))]
+        labels.append("-".join([_label(item), *words]))
+    return labels
+
+
+def _differing_keys(group: list[Node]) -> list[str]:
+    keys = dict.fromkeys(canonical(key) for item in group for key in item.entries or () if not key.startswith("x-"))
+    written = {key: {_words(item.get(key)) for item in group} for key in keys}
+    # The label already tells the main value, unless two scripts in different folders share a name.
+    return [key for key, values in written.items() if len(values - {()} if key in _MAIN_KEYS else values) > 1]
+
+
+def _words(node: Node | None) -> tuple[str, ...]:
+    return tuple(word.lstrip("-") for item in node.as_list() for word in item.text.split()) if node else ()
+
+
 def _label(node: Node) -> str:
-    main = next(filter(None, map(node.get, ("name", "script", "module", "mode"))), node)
+    main = next(filter(None, map(node.get, _MAIN_KEYS)), node)
     return PurePath(main.text).stem if main.text.endswith(".py") else main.text or "default"
 
 

@@ -70,7 +70,8 @@ class Node:
         return "no value" if self.is_null else quoted(self.text)
 
     def error(self, key: str, message: str) -> UsageError:
-        return UsageError(": ".join(filter(None, [self.where, key, message])))
+        is_told = self.where == f"--set {key}"
+        return UsageError(": ".join(filter(None, [self.where, "" if is_told else key, message])))
 
 
 def from_python(value: Any, where: str, depth: int = 1) -> Node:

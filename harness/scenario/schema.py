@@ -6,6 +6,7 @@ from pydantic.json_schema import models_json_schema
 
 from harness.scenario.checklist import Catalog
 from harness.scenario.model import Scenario, WrittenDeterminism, WrittenExpectation
+from harness.scenario.options import Options
 from harness.scenario.workload import WrittenWorkload
 
 Schema = dict[str, Any]
@@ -16,7 +17,8 @@ _NUMERAL = {"type": "string", "pattern": r"^[-+]?[0-9.][0-9._]*([eE][-+]?[0-9]+)
 
 
 def scenario_schema(catalog: Catalog) -> Schema:
-    references, bundle = models_json_schema([(model, "validation") for model in (Scenario, *catalog.values())])
+    models: list[type[Options]] = [Scenario, *catalog.values()]
+    references, bundle = models_json_schema([(model, "validation") for model in models])
     definitions = {name: _lenient(definition) for name, definition in bundle["$defs"].items()}
     for shorthand in (WrittenWorkload, WrittenDeterminism, WrittenExpectation):
         long_form = definitions[shorthand.__name__]

@@ -7,7 +7,9 @@ from pydantic import BaseModel, ValidationError
 
 from harness.errors import UsageError
 from harness.scenario.coercion import Coercion, KeyPath, dotted
-from harness.scenario.node import Node, suggestion
+from harness.scenario.model import Scenario
+from harness.scenario.node import Node, canonical, suggestion
+from harness.scenario.workload import WrittenWorkload
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -25,6 +27,13 @@ _EXPECTED = {
     "tuple": "a list",
     "dict": "a mapping",
     "model": "a mapping",
+}
+_OTHER_TOOLS_WORDS = {
+    **dict.fromkeys(("nproc_per_node", "nproc", "nprocs", "num_processes", "ranks", "devices", "gpus"), "world_size"),
+    **dict.fromkeys(("nnodes", "num_nodes"), "nodes"),
+    **dict.fromkeys(("batch", "batch_size"), "global_batch"),
+    "max_steps": "steps",
+    "environment": "env",
 }
 _BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less than"}
 
@@ -61,7 +70,9 @@ def _explain(details: "ErrorDetails", place: KeyPath, coercion: Coercion) -> str
     node = coercion.nodes[place]
     got = node.describe()
     if kind == "extra_forbidden":
-        return _unknown_key(str(details["loc"][-1]), coercion.known_keys.get(place[:-1], []))
+        return _unknown_key(str(details["loc"][-1]), place, coercion.known_keys.get(place[:-1], []))
+    if kind == "model_type" and place[:1] == ("checks",) and len(place) == 2:
+        return f"expected options as `key: value`, got {got}; to run a check, name it, and to leave it out, remove it"
     if kind == "missing":
         return f"the key {details['loc'][-1]!r} is required"
     if kind in ("value_error", "assertion_error"):
@@ -73,14 +84,23 @@ def _explain(details: "ErrorDetails", place: KeyPath, coercion: Coercion) -> str
         return "expected a value, got none; give one, or remove the key"
     for bound, words in _BOUNDS.items():
         if bound in context:
-            return f"expected {words} {context[bound]:,}, got {got}"
+            return f"expected {words} {context[bound]:,.12g}, got {got}"
     if kind.endswith(("_type", "_parsing", "_from_float", "_number")) and (noun := _EXPECTED.get(kind.split("_")[0])):
         is_flat_list = "," in node.text and kind.startswith(("int", "float"))
         return f"expected {noun}, got {got}" + ("; use no comma in a number, and [a, b] for a list" * is_flat_list)
     return f"{details['msg'][:1].lower()}{details['msg'][1:]}, got {got}"
 
 
-def _unknown_key(key: str, known: list[str]) -> str:
+def _unknown_key(key: str, place: KeyPath, known: list[str]) -> str:
     if re.search("[:=]", key):
         return "unknown key; write a key, a colon, a space and then the value"
+    meant = _OTHER_TOOLS_WORDS.get(canonical(key), canonical(key))
+    if meant in known:
+        return f"unknown key; did you mean {meant!r}?"
+    if len(place) == 1 and meant in WrittenWorkload.model_fields:
+        return f"unknown key; did you mean 'workload.{meant}'? It stands indented under workload"
+    if place[:-1] == ("workload",) and meant in Scenario.model_fields:
+        return f"unknown key; {meant} stands at the top level of the scenario"
+    if not known:
+        return "unknown key; this check takes no options"
     return "unknown key" + suggestion(key, known, "keys")

@@ -1,6 +1,7 @@
 """The `workload` key: as it is written, and as a job runs it."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from harness.errors import UsageError
+from harness.scenario import limits
 from harness.scenario.fields import Precision, Step, Strategy, Text
 from harness.scenario.job import BuiltIn, Job, Script, Workload
 from harness.scenario.node import quoted, suggestion
@@ -21,6 +23,12 @@ DEFAULT_STEPS = 20
 
 _BUILT_IN_KEYS = ("strategy", "precision", *shapes.Shape.model_fields)
 _SCRIPT_KEYS = ("args", "preseed")
+_LAUNCHER = re.compile(r"(python[\d.]*|torchrun|accelerate|deepspeed|mpirun|srun)(\s|$)")
+_NO_SCRIPTS = {
+    **dict.fromkeys((".yaml", ".yml"), "is YAML, not Python; run a scenario with `harness run`"),
+    ".sh": "is a shell script; name the Python file that it starts",
+    ".ipynb": "is a notebook; export it with `jupyter nbconvert --to script`",
+}
 
 
 class WrittenWorkload(Shorthand, shapes.Shape):
@@ -42,7 +50,7 @@ class WrittenWorkload(Shorthand, shapes.Shape):
 
     @classmethod
     def key_of(cls, value: Any) -> str:
-        return "script" if isinstance(value, str) and value.endswith(".py") else "name"
+        return "script" if isinstance(value, str) and re.search(r"\.py(\s|$)", value) else "name"
 
     @property
     def is_script(self) -> bool:
@@ -92,7 +100,19 @@ def resolve_workload(written: WrittenWorkload, job: Job) -> Workload:
         parts = 1  # the job's mesh is for its own strategy
     if problem := shapes.problem(name, strategy, shape, job.world_size, parts, global_batch):
         raise UsageError(problem)
+    _check_size(name, shapes.sizes(name, shape), global_batch)
     return BuiltIn(name, steps, global_batch, shape, strategy, written.precision or like.precision)
+
+
+def _check_size(name: str, size: shapes.Sizes, global_batch: int) -> None:
+    """Lower bounds: the ranks would die of what passes them, and that would read as a fault of the machine."""
+    limit = f"past the limit of {limits.MAX_ELEMENTS:,} elements; use less"
+    if size.depth * size.width**2 > limits.MAX_ELEMENTS:
+        raise UsageError(f"width {size.width:,} and depth {size.depth:,} make weights {limit}")
+    pixels = size.image_size**2 if name == "convnet" else 1
+    if global_batch * size.width * pixels > limits.MAX_ELEMENTS:
+        images = f" of image_size {size.image_size:,}" if name == "convnet" else ""
+        raise UsageError(f"global_batch {global_batch:,}{images} makes a batch {limit}")
 
 
 def _existing_script(written: str, folder: Path) -> Path:
@@ -100,7 +120,13 @@ def _existing_script(written: str, folder: Path) -> Path:
     path = Path(os.path.abspath(folder / os.path.expanduser(written)))
     if os.path.isdir(path):
         raise UsageError(f"the script {quoted(written)} is a folder; name the file to run")
+    if path.suffix.lower() in _NO_SCRIPTS:
+        raise UsageError(f"the script {quoted(written)} {_NO_SCRIPTS[path.suffix.lower()]}")
     if not os.path.isfile(path):
+        if _LAUNCHER.match(written):
+            raise UsageError(f"name the script alone, without {written.split()[0]}: the harness starts the ranks")
+        if re.search(r"\.py\s", written):
+            raise UsageError(f"there is no script {quoted(written)}; name the file alone, and give the rest as args")
         neighbours = sorted(file.name for file in path.parent.glob("*.py")) if os.path.isdir(path.parent) else []
         hint = suggestion(path.name, neighbours, "scripts there") if neighbours else ""
         raise UsageError(f"there is no script {quoted(written)} (looked for {path}){hint}")
