@@ -1,5 +1,6 @@
 """Runs a script that hard-codes `cuda` and `nccl` on the CPU and gloo."""
 
+import inspect
 import os
 import sys
 import time
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from harness.evidence.position import is_users
 from harness.rank import cpu_sync_batch_norm
-from harness.rank.patching import Function, by_name, wrap
+from harness.rank.patching import Function, wrap
 
 _NO_EFFECT = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "reset_max_memory_allocated")
 _ZERO = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
@@ -45,7 +46,8 @@ def install(on_use: Callable[[], None]) -> None:
         wrap(torch.accelerator, name, answer_for_the_script(lambda: None))
 
     def on_gloo(original: Function, *args: Any, **kwargs: Any) -> Any:
-        call = by_name(original, args, kwargs)
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        call = bound.arguments
         for name, value in list(call.items()):
             if name == "backend" and "nccl" in str(value).lower():
                 call[name] = "gloo"
@@ -56,8 +58,7 @@ def install(on_use: Callable[[], None]) -> None:
             else:
                 continue
             on_use()
-        rest = call.pop("pickle_load_args", {})
-        return original(**call, **rest)
+        return original(*bound.args, **bound.kwargs)
 
     for name in ("init_process_group", "new_group", "barrier"):
         wrap((dist, distributed_c10d), name, on_gloo)

@@ -1,5 +1,6 @@
 """The process groups that a rank joins, and how many collectives it has issued on them."""
 
+import inspect
 import os
 import sys
 from contextlib import suppress
@@ -12,7 +13,7 @@ from torch.distributed import distributed_c10d as c10d
 from harness.evidence.assignment import Assignment
 from harness.evidence.run import Joined
 from harness.rank.channel import Channel
-from harness.rank.patching import Function, by_name, wrap
+from harness.rank.patching import Function, wrap
 
 _OWN_PROCESSES = (
     "own_processes",
@@ -62,7 +63,8 @@ class Groups:
     def _init(self, init: Function, *args: Any, **kwargs: Any) -> None:
         if not self._channel.in_rank:
             self._channel.give_up(*_OWN_PROCESSES)
-        call = by_name(init, args, kwargs)
+        bound = inspect.signature(init).bind(*args, **kwargs)
+        call = bound.arguments
         world_size = self._assignment.spec.world_size
         if call.get("world_size", -1) not in (-1, None, world_size):
             self._channel.give_up(
@@ -74,7 +76,7 @@ class Groups:
         os.environ.update({name: self._assignment.variables[name] for name in ("MASTER_ADDR", "MASTER_PORT")})
         if str(call.get("init_method")).startswith("tcp://"):
             call["init_method"] = "env://"
-        init(**call)
+        init(*bound.args, **bound.kwargs)
         self._notice()
 
     def _destroy(self, destroy: Function, *args: Any, **kwargs: Any) -> None:

@@ -3,9 +3,8 @@
 import functools
 import importlib.abc
 import importlib.util
-import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -24,11 +23,6 @@ def wrap(owners: object, name: str, wrapper: Function) -> None:
 
     for owner in owners:
         setattr(owner, name, wrapped)
-
-
-def by_name(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments, all as keywords."""
-    return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
 
 
 def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:

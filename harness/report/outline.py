@@ -32,11 +32,12 @@ class Problem:
     headline: str
     details: list[str] = field(default_factory=list)
     stack: str = ""
-    same_in: list[str] = field(default_factory=list)
+    same_for: list[str] = field(default_factory=list)  # other checks of this job
+    same_in: list[str] = field(default_factory=list)  # other jobs
 
     @property
     def title(self) -> str:
-        return self.check.name if self.check else "job"
+        return wording.listing([self.check.name, *self.same_for]) if self.check else "job"
 
     @property
     def finding(self) -> Finding | None:
@@ -123,11 +124,21 @@ def problems(summary: Summary) -> list[Problem]:
     """The gravest first. One that recurs word for word in other jobs is given once, and names them."""
     distinct: dict[tuple[object, ...], Problem] = {}
     for job in summary.jobs:
-        for problem in problems_of(job):
+        for problem in _told_once(problems_of(job)):
             key = (problem.status, problem.is_accepted, problem.title, problem.headline, *problem.details)
             if distinct.setdefault(key, problem) is not problem:
                 distinct[key].same_in.append(job.name)
     return sorted(distinct.values(), key=lambda problem: list(PAST_TENSE).index(problem.status))
+
+
+def _told_once(of_a_job: list[Problem]) -> list[Problem]:
+    """One obstacle, such as a missing GPU, stops all the job's checks with the same words."""
+    distinct: dict[tuple[object, ...], Problem] = {}
+    for problem in of_a_job:
+        key = (problem.status, problem.check is None, problem.headline, *problem.details)
+        if distinct.setdefault(key, problem) is not problem:
+            distinct[key].same_for.append(problem.title)
+    return list(distinct.values())
 
 
 def problems_of(job: JobResult) -> list[Problem]:

@@ -34,9 +34,9 @@ def test_rank_that_vanishes_is_named_not_those_that_lost_it(train, statement, co
 
 @pytest.mark.parametrize("statement", ["time.sleep(600)", "os.kill(os.getpid(), 19)"])
 def test_rank_that_hangs_is_named_at_the_timeout(train, statement):
-    ran = train(["liveness"], {"timeout": 4}, before=f"if rank == 1 and step == 2: {statement}")
+    ran = train(["liveness"], {"timeout": 4}, before=f"if rank == 1 and step == 3: {statement}")
     finding = ran.finding("liveness")
-    assert (finding.code, finding.rank, finding.step) == ("timeout", 1, 2)
+    assert (finding.code, finding.rank, finding.step) == ("timeout", 1, 3)
     assert finding.location == line_of(ran.source, statement)
     assert "rank 0 was in backward" in finding.message
 
@@ -48,7 +48,7 @@ def test_rank_that_hangs_is_named_at_the_timeout(train, statement):
 def test_calls_that_can_never_match_do_not_wait_for_the_timeout(train, call, rank):
     ran = train(["liveness"], {"timeout": "1h"}, after=call)
     finding = ran.finding("liveness")
-    assert (finding.code, finding.rank, finding.step) == ("deadlock", rank, 2)
+    assert (finding.code, finding.rank, finding.step) == ("deadlock", rank, 2), str(ran)
     assert line_of(ran.source, call) in finding.message
 
 

@@ -113,7 +113,7 @@ def test_gradients_reduced_in_half_precision_get_its_limit(train):
         ({"batches": "[(features[rank::4], labels[rank::4])]"}, "other_batch_size"),
         (FIXED_BATCH | {"loss": "loss = F.cross_entropy(model(x), y, reduction='sum')"}, "summed_loss"),
         ({"setup": "assert world > 1"}, "no_reference"),
-        ({"net": "net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3 * world))"}, "other_initial_weights"),
+        ({"net": "net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3 * world))"}, "other_tensors"),
     ],
 )
 def test_runs_that_cannot_be_compared_are_unverified(train, parts, reason):

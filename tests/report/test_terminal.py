@@ -53,6 +53,12 @@ def test_many_jobs_get_a_row_each_and_a_shared_fault_is_told_once(printed):
     assert text.index("In b and c:\nFAIL") < text.index("UNVERIFIED parity  no step was seen [no_steps]")
 
 
+def test_an_obstacle_to_every_check_is_told_once(printed):
+    text = printed(job("a", *(undecided(name) for name in ("liveness", "finite", "replicas"))))
+    assert text.count("no step was seen") == 1
+    assert "UNVERIFIED liveness, finite and replicas  no step was seen" in text
+
+
 def test_checks_that_a_crash_cut_short_do_not_drown_it(printed):
     text = printed(job("a", failing("liveness", "rank 1 raised"), undecided(reason="run_incomplete")))
     assert "FAIL liveness  rank 1 raised" in text

@@ -8,13 +8,14 @@ import yaml
 
 from harness.results.verdict import exit_code
 
+SELF_TEST = list(yaml.safe_load_all((Path(__file__).parents[2] / "scenarios/self-test.yaml").read_text()))
 SHORT = {"world_size": 3, "workload": {"name": "mlp", "steps": 6}}
 BITFLIP = SHORT | {"faults": [{"kind": "bitflip", "rank": 1, "step": 3}], "checks": ["replicas", "repeatable"]}
 
 
-@pytest.mark.parametrize("path", sorted((Path(__file__).parents[2] / "scenarios/self-test").glob("*.yaml")), ids=lambda path: path.stem)
-def test_self_test(run, path):
-    ran = run(yaml.safe_load(path.read_text()))
+@pytest.mark.parametrize("scenario", SELF_TEST, ids=lambda scenario: scenario["name"])
+def test_self_test(run, scenario):
+    ran = run(scenario)
     assert ran.summary.exit_code == 0, str(ran)
 
 

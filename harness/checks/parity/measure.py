@@ -68,6 +68,9 @@ def measure(trial: Trial) -> list[Measured]:
         step.undecidable = step.undecidable or _update_obstacle(trial, step)
         if step.wrong_weights and (step.undecidable or not trial.anchoring.store_weights):
             break
+    # Draws ahead of the first forward pass cannot be told from those that built the model.
+    if len(measured) > 1 and (second := measured[1].obstacle) and second.reason == "random_in_step":
+        measured[0].obstacle = measured[0].obstacle or second
     return measured
 
 

@@ -65,7 +65,7 @@ def _introduced(line: Line, place: Place, callers: dict[int, Caller]) -> bool:
     """A port scanner, or a node of another launch, is hung up on."""
     if (frame := line.receive()) is None:
         return False
-    node = frame.fields.get("node")
+    node = frame.fields.get("node", 0)
     if frame.fields.get("run") == place.run and node in range(1, place.nodes) and node not in callers:
         callers[node] = Caller(line, frame.fields["facts"])
     else:

@@ -81,7 +81,7 @@ class ContainerPeer(Peer):
         feeder.start()
         with bridge:
             with suppress(OSError):
-                for number, chunk in frames_iter(attached, tty=False):
+                for number, chunk in frames_iter(attached, tty=False):  # type: ignore[no-untyped-call]
                     if number == STDOUT:
                         bridge.sendall(chunk)
                     else:

@@ -35,7 +35,7 @@ class RemoteFleet:
         per_node = ranks_per_node(spec, setting)
         self._in_run = self.peers[: spec.world_size // per_node]
         self._patience = max(setting.timeout, _AT_LEAST)
-        run = {"spec": spec.model_dump_json(), "setting": setting.model_dump_json()}
+        run: dict[str, Any] = {"spec": spec.model_dump_json(), "setting": setting.model_dump_json()}
         ranks = [list(range(first, first + per_node)) for first in range(0, spec.world_size, per_node)]
         for peer in self._in_run:
             peer.trouble = None

@@ -1,0 +1,134 @@
+"""The commands that start real ranks."""
+
+import io
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs" / "scenarios.md").read_text(encoding="utf-8")
+EXAMPLES = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
+
+
+def summary(folder="results/latest"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def statuses(job):
+    return {check["name"]: check["status"] for check in job["checks"]}
+
+
+def rerun(ended):
+    """The one command that the output offers."""
+    (command,) = re.findall(r"Rerun: (.*)", ended.out)
+    return command
+
+
+def validator(harness, name):
+    schema = json.loads(harness(f"schema {name}").out)
+    jsonschema.Draft202012Validator.check_schema(schema)
+    return jsonschema.Draft202012Validator(schema)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_the_manuals_examples_pass(harness, example):
+    Path("example.yaml").write_text(example)
+    ended = harness("example.yaml")
+    assert ended.code == 0, ended
+    if len(jobs := summary()["jobs"]) > 1:
+        assert [job["name"] for job in jobs] == re.findall("`(grid-.*?)`", MANUAL)
+
+
+def test_the_manual_has_every_key(harness):
+    keys = json.loads(harness("schema scenario").out)["properties"]
+    assert [key for key in keys if f"`{key}`" not in MANUAL] == []
+
+
+def test_check_takes_its_options_and_leaves_the_rest_to_the_script(harness):
+    ended = harness(
+        "check --world-size 3 --checks replicas,finite --steps 2 --global-batch 18 --timeout 5m --set seed=7 "
+        "--out 'my résults' train.py --batch-size {per_rank_batch} --seed={seed} --steps 9 --help 'a b'"
+    )
+    assert ended.code == 0, ended
+    (job,) = summary("my résults")["jobs"]
+    assert (job["name"], job["world_size"], job["scenario"]) == ("train", 3, None)
+    assert statuses(job) == {"liveness": "pass", "replicas": "pass", "finite": "pass"}
+    assert "2 steps" in job["checks"][1]["message"]
+    assert "given 6 7 ['--steps', '9', '--help', 'a b']" in Path("my résults/train/logs/rank-2.log").read_text()
+
+
+def test_the_rerun_of_check_finds_the_same_fault(harness):
+    first = harness("check --checks finite,replicas --steps 2 --set 'seed=[1, 2]' --job train-2 train.py --drift 'a b'")
+    before = summary()["jobs"]
+    again = harness(rerun(first).removeprefix("harness "))
+    (job,) = summary()["jobs"]
+    assert (first.code, again.code, job["name"]) == (1, 1, "train-2")
+    assert statuses(job) == {"liveness": "pass", "replicas": "fail"}
+    assert job["checks"][-1] == before[0]["checks"][-1]
+
+
+FAULTY = """\
+world_size: [1, 3]
+exclude: {world_size: 1}
+seed: [1, 2]
+workload: {steps: 1}
+faults: {kind: bitflip, rank: 1, step: 2}
+checks: [replicas]
+"""
+
+
+def test_the_rerun_of_a_scenario_finds_the_same_fault_and_its_files_fit_the_schemas(harness):
+    Path("my café.yaml").write_text(FAULTY)
+    first = harness("'my café.yaml' --job my_café-3-2 --set workload.steps=2 --set checks.all_reduce.sizes=1")
+    again = harness(rerun(first).removeprefix("harness "))
+    (job,) = summary()["jobs"]
+    assert (first.code, again.code, job["name"]) == (1, 1, "my_café-3-2")
+    assert statuses(job) == {"liveness": "pass", "replicas": "fail"}
+    assert job["checks"][1]["findings"][0]["rank"] == 1
+
+    validator(harness, "summary").validate(summary())
+    assert not validator(harness, "summary").is_valid(summary() | {"status": "fine"})
+    validator(harness, "rank").validate(json.loads(Path("results/latest/my_café-3-2/rank-1.json").read_text()))
+
+
+def test_the_rerun_of_standard_input_carries_the_scenario(harness, monkeypatch):
+    def piped(text, line):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+        return harness(line)
+
+    first = piped(FAULTY, "run - --set workload.steps=2 --job scenario-3-1")
+    printf, _, text, pipe, _, *arguments = shlex.split(summary()["jobs"][0]["checks"][1]["rerun"])
+    assert (printf, pipe) == ("printf", "|")
+    assert (first.code, piped(text, shlex.join(arguments)).code) == (1, 1)
+    assert "\n" not in summary()["jobs"][0]["checks"][1]["rerun"]
+
+
+def test_unverified_is_exit_3_unless_it_is_allowed(harness):
+    Path("s.yaml").write_text("backend: nccl\nworld_size: 64\nchecks: all_reduce")
+    assert harness("s.yaml").code == 3
+    assert harness("s.yaml --set allow_unverified=yes").code == 0
+    assert summary()["status"] == "unverified"
+
+
+@pytest.mark.parametrize("script", ["", "train.py"])
+def test_init_writes_a_scenario_that_passes(harness, script):
+    Path("my scenarios").mkdir()
+    written = harness(f"init {script} --out 'my scenarios/first.yaml'")
+    ended = harness(written.out.partition("Run it with: harness ")[2])
+    assert (written.code, ended.code) == (0, 0), ended
+    assert summary()["jobs"][0]["workload"] == (script or "mlp")
+    validator(harness, "scenario").validate(yaml.safe_load(Path("my scenarios/first.yaml").read_text()))
+
+
+def test_the_schema_takes_real_scenarios_and_refuses_wrong_ones(harness):
+    scenario = validator(harness, "scenario")
+    for text in [*EXAMPLES, *(path.read_text() for path in ROOT.glob("scenarios/*.yaml"))]:
+        scenario.validate(yaml.safe_load(text))
+    wrong = ["worldsize: 2", "world_size: 0", "backend: mpi", "checks: []", "checks: [all_reduce: {op: sum}]"]
+    assert [text for text in wrong if scenario.is_valid(yaml.safe_load(text))] == []
+    assert list(json.loads(harness("schema").out)) == ["scenario", "summary", "rank"]

@@ -1,0 +1,1 @@
+from engine import client, image, network  # noqa: F401 (fixtures)
