@@ -60,7 +60,9 @@ def script(**parts):
     """Unchanged, it takes 8 steps in 2 epochs, with a global batch of 24."""
     assert parts.keys() <= _PARTS.keys()
     filled = {name: textwrap.dedent(str(text)).strip("\n") for name, text in (_PARTS | parts).items()}
-    return _TEMPLATE.format(**{name: textwrap.indent(text, "    " * _DEPTHS.get(name, 0)) for name, text in filled.items()})
+    return _TEMPLATE.format(
+        **{name: textwrap.indent(text, "    " * _DEPTHS.get(name, 0)) for name, text in filled.items()}
+    )
 
 
 def line_of(source, text):

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 
 from pydantic import Field
 
@@ -143,7 +144,7 @@ def _excuse_settled(run: Run, splits: list[Splits]) -> None:
 
 
 def _suspects(split: Splits) -> set[int]:
-    return {rank for groups in split.values() for rank in outsiders(groups) or sum(groups, [])}
+    return {rank for groups in split.values() for rank in outsiders(groups) or chain.from_iterable(groups)}
 
 
 def _divergence(run: Run, number: int, split: Splits) -> Finding:
@@ -169,12 +170,13 @@ def _divergence(run: Run, number: int, split: Splits) -> Finding:
 
 
 def _hint(ranks: Sequence[RankEvidence], number: int, names: list[str]) -> str:
-    if not number or any(name in rank.steps[number - 1].initial and number > 1 for rank in ranks for name in names):
-        if len({rank.steps[max(number, 1) - 1].initial.get(names[0]) for rank in ranks}) > 1:
-            return (
-                "They were initialised differently. Seed every rank alike before building the model, or broadcast "
-                "rank 0's weights. If they are meant to differ, list them under `ignore`."
-            )
+    is_new = number > 1 and any(name in rank.steps[number - 1].initial for rank in ranks for name in names)
+    starts = {rank.steps[max(number, 1) - 1].initial.get(names[0]) for rank in ranks}
+    if (is_new or not number) and len(starts) > 1:
+        return (
+            "They were initialised differently. Seed every rank alike before building the model, or broadcast "
+            "rank 0's weights. If they are meant to differ, list them under `ignore`."
+        )
     steps = {rank.rank: rank.steps[number - 1] for rank in ranks}
     if len(rates := camps((rank, tuple(step.learning_rates)) for rank, step in steps.items())) > 1:
         seen = [f"{wording.listing(steps[group[0]].learning_rates)} on rank {group[0]}" for group in rates[:2]]

@@ -39,7 +39,8 @@ class ResumeOptions(Options):
         if job.workload.steps < 2:
             return "it needs at least 2 steps; raise workload.steps"
         if not any("{steps}" in argument for argument in (*job.workload.args, *self.args)):
-            return 'it must tell the script where to stop; set args, as in [--steps, "{steps}", --checkpoint, "{checkpoint}"]'
+            example = '[--steps, "{steps}", --checkpoint, "{checkpoint}"]'
+            return f"it must tell the script where to stop; set args, as in {example}"
         try:
             fill_placeholders(
                 self.args,

@@ -27,7 +27,7 @@ _ZERO = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_mem
 
 def install(on_use: Callable[[], None]) -> None:
     """`on_use` is called whenever something is mapped."""
-    _Devices(on_use).__enter__()
+    _Devices(on_use).__enter__()  # type: ignore[no-untyped-call]
     cpu_sync_batch_norm.install(on_use)
 
     def answer_for_the_script(answer: Function) -> Function:

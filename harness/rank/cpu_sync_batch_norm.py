@@ -33,15 +33,18 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(gradients[0], context.group), None
+        return _sum(gradients[0], context.group), None
+
+
+_sum: Function = _Sum.apply
 
 
 def _normalise(norm: nn.SyncBatchNorm, inputs: Tensor) -> Tensor:
     values = inputs.movedim(1, -1).to(torch.promote_types(inputs.dtype, torch.float32))
     rows = values.flatten(0, -2)
-    count = _Sum.apply(rows.new_tensor(len(rows)), norm.process_group)
-    mean = _Sum.apply(rows.sum(0), norm.process_group) / count
-    variance = _Sum.apply((rows - mean).square().sum(0), norm.process_group) / count
+    count = _sum(rows.new_tensor(len(rows)), norm.process_group)
+    mean = _sum(rows.sum(0), norm.process_group) / count
+    variance = _sum((rows - mean).square().sum(0), norm.process_group) / count
     if norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None:
         weight = 1 / int(norm.num_batches_tracked.add_(1)) if norm.momentum is None else norm.momentum
         norm.running_mean.lerp_(mean.detach().to(norm.running_mean.dtype), weight)

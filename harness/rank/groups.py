@@ -55,7 +55,7 @@ class Groups:
     def _backend_of(self, group: dist.ProcessGroup) -> Any:
         for device in (self._assignment.setting.device, "cpu", "cuda"):
             with suppress(RuntimeError):
-                backend = group._get_backend(torch.device(device))
+                backend: Any = group._get_backend(torch.device(device))
                 backend._get_sequence_number_for_group()
                 return backend
         return None

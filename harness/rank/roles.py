@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from harness.evidence import run
 from harness.evidence.assignment import Assignment
@@ -45,7 +46,7 @@ def _host_store(listener: int) -> None:
     parent = os.getppid()
     with socket.socket(fileno=os.dup(listener)) as bound:
         address, port = bound.getsockname()[:2]
-    store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    store = TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     while os.getppid() == parent:
         time.sleep(1)
     del store

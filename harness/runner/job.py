@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from harness.checks import CHECKS, baseline as baseline_check
+from harness.checks import CHECKS
+from harness.checks import baseline as baseline_check
 from harness.checks.base import Judgement, unverified
 from harness.errors import HarnessError, Interrupted, Unverified
 from harness.launch.fleet import Launcher

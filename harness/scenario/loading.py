@@ -99,7 +99,7 @@ def _jobs(document: Document, catalog: Catalog, invocation: Invocation) -> list[
     if selection and scenario.expect and scenario.expect.fail in set(catalog) - {ALWAYS, *selection}:
         scenario = scenario.model_copy(update={"expect": None})
     matrix = cells(scenario, root, document.name)
-    invocation = replace(invocation, text=document.text, among_others=len(matrix) > 1)
+    invocation = replace(invocation, text=document.text, among_others=len(matrix) > 1 or document.shares_file)
     jobs = []
     for cell in matrix:
         is_script = "workload" in cell.values and cell.values["workload"].is_script

@@ -13,7 +13,7 @@ from typing import Any
 from harness.errors import UsageError
 from harness.scenario import limits
 from harness.scenario.node import Node, from_python, quoted, suggestion
-from harness.scenario.yaml_reader import decode, parse
+from harness.scenario.yaml_reader import decode, parse_all
 
 SUFFIXES = (".yaml", ".yml")
 STANDARD_INPUT = "-"
@@ -28,6 +28,7 @@ class Document:
     name: str = "scenario"  # unless it has its own
     path: Path | None = None
     text: str | None = None  # kept where there is no file to read again
+    shares_file: bool = False  # with other scenarios
 
 
 def documents(sources: Sequence[Source]) -> Iterator[Document]:
@@ -39,12 +40,15 @@ def documents(sources: Sequence[Source]) -> Iterator[Document]:
             yield Document(root, Path.cwd(), text=as_json(source, "scenario"))
         elif source == STANDARD_INPUT:
             text = decode(sys.stdin.buffer.read(limits.MAX_BYTES + 1), "<stdin>")
-            yield Document(_mapping(text, "<stdin>"), Path.cwd(), text=text)
+            roots = _mappings(text, "<stdin>")
+            yield from (Document(root, Path.cwd(), text=text, shares_file=len(roots) > 1) for root in roots)
         elif isinstance(source, str | os.PathLike):
             for path in scenario_files(source):
                 if (absolute := Path(os.path.abspath(path))) not in seen:
                     seen.add(absolute)
-                    yield Document(_mapping(_text(path), str(path)), absolute.parent, path.stem, path)
+                    roots = _mappings(_text(path), str(path))
+                    for root in roots:
+                        yield Document(root, absolute.parent, path.stem, path, shares_file=len(roots) > 1)
         else:
             raise UsageError(f"expected a scenario's path, or a dict of its keys, got a {type(source).__name__}")
 
@@ -99,12 +103,15 @@ def _scenarios_in(folder: Path) -> list[Path]:
     return sorted(path for path in visible if path.suffix.lower() in SUFFIXES and not path.is_dir())
 
 
-def _mapping(text: str, name: str) -> Node:
-    root = parse(text, lambda line: f"{name}:{line}")
-    if root.is_null:
-        raise root.error(
-            "", "the scenario is empty; expected keys such as `world_size: 2` (`harness init` writes some)"
-        )
-    if root.entries is None:
-        raise root.error("", f"expected keys with values, such as `world_size: 2`, got {root.describe()}")
-    return root
+def _mappings(text: str, name: str) -> list[Node]:
+    roots = parse_all(text, lambda line: f"{name}:{line}")
+    if not roots:
+        remedy = "expected keys such as `world_size: 2` (`harness init` writes some)"
+        raise UsageError(f"{name}:1: the scenario is empty; {remedy}")
+    for root in roots:
+        if root.entries is None:
+            raise root.error("", f"expected keys with values, such as `world_size: 2`, got {root.describe()}")
+        # Or a stray `---` would run half a scenario with defaults for the other half.
+        if len(roots) > 1 and root.get("name") is None:
+            raise root.error("", "`---` splits this file into several scenarios; give each a `name`, or remove it")
+    return roots

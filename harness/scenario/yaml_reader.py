@@ -46,10 +46,18 @@ def decode(data: bytes, name: str) -> str:
 
 
 def parse(text: str, where: Callable[[int], str]) -> Node:
-    """The one document in `text`; a null node if there is none. `where` labels a line, counted from 1."""
+    """The one document in `text`; a null node if there is none."""
+    first, *others = parse_all(text, where) or [Node(where(1))]
+    if others:
+        raise others[0].error("", "expected one value, but a second YAML document starts here")
+    return first
+
+
+def parse_all(text: str, where: Callable[[int], str]) -> list[Node]:
+    """The documents in `text` that are not empty. `where` labels a line, counted from 1."""
     lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
     try:
-        return _Builder(text, where).document()
+        return _Builder(text, where).documents()
     except yaml.MarkedYAMLError as error:
         # An unclosed bracket or quote is noticed far from where it opens.
         unclosed = re.search("flow|quoted|simple key", error.context or "")
@@ -109,14 +117,9 @@ class _Builder:
         self._label = where
         self._anchors: dict[str, Node] = {}
 
-    def document(self) -> Node:
-        found = Node(self._label(1))
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent) and not (node := self._node(event, 1)).is_null:
-                if not found.is_null:
-                    raise node.error("", "a second YAML document starts here; give each scenario its own file")
-                found = node
-        return found
+    def documents(self) -> list[Node]:
+        roots = [self._node(event, 1) for event in self._events if isinstance(event, yaml.NodeEvent)]
+        return [root for root in roots if not root.is_null]
 
     def _node(self, event: yaml.Event, depth: int) -> Node:
         assert isinstance(event, yaml.NodeEvent) and event.start_mark

@@ -29,16 +29,36 @@ def loaded(data):
 
 
 CORRECT = {
-    "padding": {"seed": "torch.manual_seed(0)", "data": "sampler = DistributedSampler(range(49))\nloader = DataLoader(TensorDataset(features[:49], labels[:49]), 12, sampler=sampler)"},
-    "equal indices into different shards": loaded("loader = DataLoader(TensorDataset(features[rank::world], labels[rank::world]), 12, shuffle=True)"),
-    "rows equal by chance": {"data": "sampler = DistributedSampler(features)\nloader = DataLoader(TensorDataset((features[:, :1] > 0).float().expand(-1, 6), labels), 12, sampler=sampler)"},
-    "chance without a loader": manual("torch.randint(3, (12,), generator=torch.Generator().manual_seed(s * world + rank))"),
+    "padding": {
+        "seed": "torch.manual_seed(0)",
+        "data": "sampler = DistributedSampler(range(49))\n"
+        "loader = DataLoader(TensorDataset(features[:49], labels[:49]), 12, sampler=sampler)",
+    },
+    "equal indices into different shards": loaded(
+        "loader = DataLoader(TensorDataset(features[rank::world], labels[rank::world]), 12, shuffle=True)"
+    ),
+    "rows equal by chance": {
+        "data": "sampler = DistributedSampler(features)\n"
+        "loader = DataLoader(TensorDataset((features[:, :1] > 0).float().expand(-1, 6), labels), 12, "
+        "sampler=sampler)"
+    },
+    "chance without a loader": manual(
+        "torch.randint(3, (12,), generator=torch.Generator().manual_seed(s * world + rank))"
+    ),
     "independent draws": manual("torch.randint(96, (12,), generator=torch.Generator().manual_seed(s * world + rank))"),
-    "with replacement": loaded("torch.manual_seed(rank)\nloader = DataLoader(TensorDataset(features, labels), 12, sampler=torch.utils.data.WeightedRandomSampler([1] * 96, 48))"),
-    "slices of a shared batch": loaded("loader = DataLoader(TensorDataset(features, labels), 24, shuffle=True)") | {"before": "x, y = x[rank::world], y[rank::world]"},
+    "with replacement": loaded(
+        "torch.manual_seed(rank)\n"
+        "loader = DataLoader(TensorDataset(features, labels), 12, "
+        "sampler=torch.utils.data.WeightedRandomSampler([1] * 96, 48))"
+    ),
+    "slices of a shared batch": loaded("loader = DataLoader(TensorDataset(features, labels), 24, shuffle=True)")
+    | {"before": "x, y = x[rank::world], y[rank::world]"},
     "shared evaluation": {
         "before": "x = x * 2",
-        "after": "for held, _ in DataLoader(dataset, 48):\n    net(held)\nwith torch.no_grad():\n    net(next(iter(DataLoader(dataset, 8)))[0])",
+        "after": "for held, _ in DataLoader(dataset, 48):\n"
+        "    net(held)\n"
+        "with torch.no_grad():\n"
+        "    net(next(iter(DataLoader(dataset, 8)))[0])",
     },
     "sharded stream": loaded(STREAM.format("rank::world")),
     "full batch": manual("torch.arange(rank, 96, world)"),
@@ -47,7 +67,9 @@ SHARED = {
     "same seed": manual("torch.randint(96, (12,))"),
     "overlapping slices": manual("torch.arange(12 * s + 4 * rank, 12 * s + 4 * rank + 8)", steps=7),
     "augmented": loaded(AUGMENTED + "    loader = DataLoader(dataset, 12)"),
-    "own shuffles": loaded("torch.manual_seed(rank)\nloader = DataLoader(TensorDataset(features, labels), 12, shuffle=True)"),
+    "own shuffles": loaded(
+        "torch.manual_seed(rank)\nloader = DataLoader(TensorDataset(features, labels), 12, shuffle=True)"
+    ),
     "unsharded stream": loaded(STREAM.format(":")),
     "one batch an epoch": loaded("loader = DataLoader(TensorDataset(features, labels), 96)"),
     "workers": loaded("loader = DataLoader(TensorDataset(features, labels), 12, shuffle=True, num_workers=2)"),
@@ -66,12 +88,19 @@ def test_shared_samples_fail(train, parts):
 
 
 def test_only_the_ranks_that_share_are_named(train):
-    data = "sampler = DistributedSampler(features, rank=min(rank, 1))\nloader = DataLoader(TensorDataset(features, labels), 8, sampler=sampler)"
+    data = (
+        "sampler = DistributedSampler(features, rank=min(rank, 1))\n"
+        "loader = DataLoader(TensorDataset(features, labels), 8, sampler=sampler)"
+    )
     assert train(["data"], {"world_size": 3}, data=data).finding("data").ranks == [1, 2]
 
 
 def test_fixed_order_is_found_with_persistent_workers(train):
-    data = "sampler = DistributedSampler(features)\nloader = DataLoader(TensorDataset(features, labels), 12, sampler=sampler, num_workers=1, persistent_workers=True)"
+    data = (
+        "sampler = DistributedSampler(features)\n"
+        "loader = DataLoader(TensorDataset(features, labels), 12, "
+        "sampler=sampler, num_workers=1, persistent_workers=True)"
+    )
     assert "order changed" in train(["data"], data=data).passed("data")
     finding = train(["data"], data=data, epoch="").finding("data")
     assert (finding.code, finding.step) == ("same_order", 5)

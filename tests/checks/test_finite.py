@@ -12,7 +12,10 @@ SCALED = {
     [
         ({"before": "if rank == 1 and step == 3: x = x * float('nan')"}, "gradient_not_finite", "loss was already"),
         (
-            {"loss": "out = model(x)\nloss = F.cross_entropy(out, y) + (out * (rank != 1 or step != 3)).abs().sum().sqrt()"},
+            {
+                "loss": "out = model(x)\n"
+                "loss = F.cross_entropy(out, y) + (out * (rank != 1 or step != 3)).abs().sum().sqrt()"
+            },
             "gradient_not_finite",
             "backward pass",
         ),

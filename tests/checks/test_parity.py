@@ -1,6 +1,9 @@
 import pytest
 
-FIXED_BATCH = {"data": "sampler = DistributedSampler(features)\nloader = DataLoader(TensorDataset(features, labels), 12, sampler=sampler)"}
+FIXED_BATCH = {
+    "data": "sampler = DistributedSampler(features)\n"
+    "loader = DataLoader(TensorDataset(features, labels), 12, sampler=sampler)"
+}
 DROPOUT = {"net": "net = nn.Sequential(nn.Linear(6, 12), nn.Dropout(), nn.Linear(12, 3))"}
 AUTOCAST = {"loss": "with torch.autocast('cpu', torch.bfloat16):\n    loss = F.cross_entropy(model(x), y)"}
 CLIPPED = {"update": "nn.utils.clip_grad_norm_(model.parameters(), 1e-3)\noptimizer.step()"}
@@ -29,7 +32,11 @@ CHECKPOINTED = {
     "wrap": "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper\n"
     "net[0] = checkpoint_wrapper(net[0])\nmodel = DDP(net)"
 }
-CLOSURE = {"loss": "", "backward": "def closure():\n    loss = F.cross_entropy(model(x), y)\n    {}\n    return loss", "update": "optimizer.step(closure)"}
+CLOSURE = {
+    "loss": "",
+    "backward": "def closure():\n    loss = F.cross_entropy(model(x), y)\n    {}\n    return loss",
+    "update": "optimizer.step(closure)",
+}
 STYLES = {
     "fixed batch": FIXED_BATCH,
     "dropout": DROPOUT,
@@ -75,7 +82,10 @@ def test_one_ragged_last_batch_fails(train):
 
 
 def test_sampler_s_padding_is_left_out(train):
-    data = "sampler = DistributedSampler(range(77))\nloader = DataLoader(TensorDataset(features[:77], labels[:77]), 24 // world, sampler=sampler)"
+    data = (
+        "sampler = DistributedSampler(range(77))\n"
+        "loader = DataLoader(TensorDataset(features[:77], labels[:77]), 24 // world, sampler=sampler)"
+    )
     assert "steps 4 and 8 left out" in train(["parity"], data=data).passed("parity")
 
 
@@ -108,7 +118,14 @@ def test_gradients_reduced_in_half_precision_get_its_limit(train):
     ("parts", "reason"),
     [
         ({"seed": "torch.manual_seed(world)"}, "other_initial_weights"),
-        ({"before": "x = x + torch.randn_like(x)", "data": "sampler = DistributedSampler(features)\nloader = DataLoader(TensorDataset(features, labels), 24 // world, sampler=sampler)"}, "random_in_step"),
+        (
+            {
+                "before": "x = x + torch.randn_like(x)",
+                "data": "sampler = DistributedSampler(features)\n"
+                "loader = DataLoader(TensorDataset(features, labels), 24 // world, sampler=sampler)",
+            },
+            "random_in_step",
+        ),
         ({"epoch": "sampler.set_epoch(epoch + world)"}, "other_samples"),
         ({"batches": "[(features[rank::4], labels[rank::4])]"}, "other_batch_size"),
         (FIXED_BATCH | {"loss": "loss = F.cross_entropy(model(x), y, reduction='sum')"}, "summed_loss"),

@@ -23,7 +23,9 @@ def test_buffers_count(train):
 
 
 def test_preseed_seeds_a_script_that_does_not(train):
-    train(["repeatable"], {"workload": {"script": "train.py", "preseed": True}}, seed="", net=DROPOUT).passed("repeatable")
+    train(["repeatable"], {"workload": {"script": "train.py", "preseed": True}}, seed="", net=DROPOUT).passed(
+        "repeatable"
+    )
 
 
 def test_fault_in_a_built_in_workload_names_its_rank(run):
@@ -44,4 +46,6 @@ def test_warn_mode_lists_nondeterministic_ops(train):
     ran = train(["repeatable"], {"determinism": "warn"}, before=unpool)
     assert "max_unpool" in ran.passed("repeatable")
     assert ran.ranks[0].environment["nondeterministic_ops"]
-    assert "deterministic" in train(["repeatable"], {"determinism": "strict"}, before=unpool).finding("liveness").message
+    assert (
+        "deterministic" in train(["repeatable"], {"determinism": "strict"}, before=unpool).finding("liveness").message
+    )

@@ -42,7 +42,11 @@ def test_says_what_was_lost(train, parts, code, rank):
 
 @pytest.mark.parametrize(
     ("name", "code"),
-    [("without_optimizer", "optimizer_state"), ("without_scheduler", "learning_rate"), ("with_rank0_rng", "random_state")],
+    [
+        ("without_optimizer", "optimizer_state"),
+        ("without_scheduler", "learning_rate"),
+        ("with_rank0_rng", "random_state"),
+    ],
 )
 def test_names_the_loss_in_the_zoo(run, name, code):
     checks = [{"resume": {"args": "--steps {steps} --checkpoint {checkpoint}"}}]

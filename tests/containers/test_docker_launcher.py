@@ -110,7 +110,9 @@ def test_two_containers_of_two_ranks_pass(in_docker, client, tmp_path):
         settings = container.attrs["HostConfig"]
         assert (settings["Privileged"], settings["CapDrop"], settings["Init"]) == (False, ["ALL"], True)
         assert settings["ShmSize"] >= 1 << 30
-        assert all(not mount["RW"] and Path(mount["Source"]).is_relative_to(ROOT) for mount in container.attrs["Mounts"])
+        assert all(
+            not mount["RW"] and Path(mount["Source"]).is_relative_to(ROOT) for mount in container.attrs["Mounts"]
+        )
 
 
 def test_a_script_that_shards_by_local_rank_fails_across_containers(in_docker, write):

@@ -40,11 +40,15 @@ def test_signal_leaves_verdicts_and_no_process(tmp_path, number):
     (folder / "train.py").write_text(script(after=stall))
     (folder / "s.yaml").write_text("world_size: [1, 2, 3]\nworkload: {script: train.py}\nchecks: [finite]")
     command = [sys.executable, "-m", "harness", "s.yaml", "--out", "out"]
-    with subprocess.Popen(command, cwd=folder, env=os.environ | {"TMPDIR": str(scratch)}, stdout=subprocess.DEVNULL) as harness:
+    with subprocess.Popen(
+        command, cwd=folder, env=os.environ | {"TMPDIR": str(scratch)}, stdout=subprocess.DEVNULL
+    ) as harness:
         try:
             wait_for(lambda: len(list(tmp_path.glob("ready-*"))) == 2 or harness.poll() is not None)
             started = psutil.Process(harness.pid).children(recursive=True)
-            sockets = [socket for process in started for socket in process.net_connections() if socket.status == "LISTEN"]
+            sockets = [
+                socket for process in started for socket in process.net_connections() if socket.status == "LISTEN"
+            ]
         finally:
             harness.send_signal(number)
     assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}

@@ -81,7 +81,14 @@ def test_final_weights_are_those_of_plain_torchrun(train, tmp_path):
     }
     workload = {"script": "train.py", "args": [str(tmp_path / "observed")]}
     train(["replicas", "data", "finite"], {"workload": workload}, **parts).passed("replicas")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*torchrun, "train.py", tmp_path / "plain"], check=True, env=variables, capture_output=True)
     for rank in "01":
@@ -101,10 +108,19 @@ def test_script_that_needs_a_real_gpu_is_unverified(train):
 
 @pytest.mark.parametrize(
     "start",
-    ["torch.multiprocessing.spawn(main, nprocs=2)", "(child := torch.multiprocessing.Process(target=main, args=[0])).start(); child.join()"],
+    [
+        "torch.multiprocessing.spawn(main, nprocs=2)",
+        "(child := torch.multiprocessing.Process(target=main, args=[0])).start(); child.join()",
+    ],
 )
 def test_script_that_starts_its_own_processes_is_unverified(run, start):
-    source = f"import torch\ndef main(rank):\n    torch.distributed.init_process_group('gloo')\nif __name__ == '__main__':\n    {start}"
+    source = (
+        "import torch\n"
+        "def main(rank):\n"
+        "    torch.distributed.init_process_group('gloo')\n"
+        "if __name__ == '__main__':\n"
+        f"    {start}"
+    )
     ran = run({"workload": {"script": "train.py"}}, files={"train.py": source})
     assert ran.unverified("replicas") == "own_processes"
 
@@ -136,7 +152,10 @@ def test_torch_compile(train, parts):
 
 
 def test_loader_workers(train):
-    data = "sampler = DistributedSampler(features)\nloader = DataLoader(TensorDataset(features, labels), 12, sampler=sampler, num_workers=2)"
+    data = (
+        "sampler = DistributedSampler(features)\n"
+        "loader = DataLoader(TensorDataset(features, labels), 12, sampler=sampler, num_workers=2)"
+    )
     train(None, {"workload": {"script": "train.py", "steps": 6}}, data=data).passed("parity")
 
 

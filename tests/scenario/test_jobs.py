@@ -6,7 +6,7 @@ import pytest
 
 from harness.checks import CATALOG
 from harness.errors import UsageError
-from harness.scenario import fill_placeholders, load_jobs
+from harness.scenario import fill_placeholders, load_jobs, rerun_command
 
 
 def names(jobs):
@@ -140,3 +140,9 @@ def test_placeholders():
     args = ["--seed={seed}", "{per_rank_batch}x{world_size}", "{global_batch}", "{steps}", "{{seed}}", *own]
     filled = fill_placeholders(args, seed=7, world_size=4, data_parallel_size=2, global_batch=32, steps=5)
     assert filled == ["--seed=7", "16x4", "32", "5", "{seed}", *own]
+
+
+def test_a_file_may_hold_several_named_scenarios(read):
+    first, second = read("name: a\nseed: 1\n---\nname: b\nworld_size: 3\n")
+    assert [(job.name, job.seed, job.world_size) for job in (first, second)] == [("a", 1, 2), ("b", 0, 3)]
+    assert rerun_command(second, "replicas") == "harness run s.yaml --checks replicas --job b"

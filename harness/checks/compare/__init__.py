@@ -52,7 +52,7 @@ def judge(job: Job, options: CompareOptions, runs: Runs) -> Judgement:
         trial.add_round()
         costs = _costs(trial, options, runs)
     metrics = {"rounds": float(len(trial.own))}
-    series = {}
+    series: dict[str, list[float]] = {}
     for cost in costs:
         metrics |= {cost.metric: cost.own, f"against/{cost.metric}": cost.other}
         series |= {cost.metric: cost.own_runs, f"against/{cost.metric}": cost.other_runs}

@@ -142,7 +142,7 @@ def _mismatch(run: Run) -> Finding:
         callers = [rank for rank in run.ranks if where.position(rank).in_collective]
         strayed = odd or (callers if len(groups) > 1 else [])
         if left:
-            hint = "Does it stop on a condition that only it can see? All ranks must stop together: broadcast the decision."
+            hint = "Does it stop on a condition that only it can see? Broadcast the decision, so that all ranks stop."
     if left and 2 * len(left) <= len(run.ranks):
         rest = _places(run, [], leaving_out=left)
         message = f"{_after(run, left[0])}{wording.ranks(rank.rank for rank in left)} ended while {rest}"

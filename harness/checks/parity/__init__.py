@@ -5,6 +5,7 @@ rounding cannot compound and the updated weights must be the reference's.
 """
 
 import statistics
+from typing import Any
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
@@ -30,7 +31,7 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     base = limits.base_limit(trial)
     limits.set_limits(trial, steps, base)
     judged = [step for step in steps if not step.obstacle or step.error <= step.limit]
-    details = {
+    details: dict[str, Any] = {
         "metrics": {"steps": len(judged), "limit": base.value, "max_error": max((s.error for s in judged), default=0)},
         "series": {"error": [step.error for step in steps], "limit": [step.limit for step in steps]},
     }

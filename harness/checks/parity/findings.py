@@ -88,7 +88,8 @@ def _one_sided(step: Measured) -> Finding:
     sides = ["one process", wording.ranks(ranks)][:: 1 if in_reference else -1]
     return Finding(
         code="gradient_missing",
-        message=f"at step {step.number}, {wording.listing(step.one_sided)} got a gradient on {sides[0]} but none on {sides[1]}",
+        message=f"at step {step.number}, {wording.listing(step.one_sided)} got a gradient on {sides[0]} "
+        f"but none on {sides[1]}",
         rank=ranks[0] if len(ranks) == 1 else None,
         ranks=ranks,
         step=step.number,

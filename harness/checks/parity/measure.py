@@ -122,9 +122,9 @@ def _measure_gradients(step: Measured, infos: Infos, with_loss: bool) -> None:
     step.tensor = max(found, key=found.__getitem__, default=None)
     step.error = found[step.tensor] if step.tensor else 0.0
     step.rank_errors = {
-        rank: _ratio(math.sqrt(difference.error), math.sqrt(gradients[step.tensor].reference))
+        rank: _ratio(math.sqrt(own.error), math.sqrt(gradients[step.tensor].reference))
         for rank, comparison in comparisons.items()
-        if step.tensor and (difference := comparison.gradients.get(step.tensor))
+        if step.tensor and (own := comparison.gradients.get(step.tensor))
     }
 
     whole = _sum(list(gradients.values()))

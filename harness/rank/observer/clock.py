@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Reducer
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from harness.evidence.training import Step
@@ -43,7 +44,7 @@ class Clock:
         for owner, name in (
             (dist.Work, "wait"),
             (dist, "_broadcast_coalesced"),
-            (dist.Reducer, "_rebuild_buckets"),
+            (Reducer, "_rebuild_buckets"),
             (AsyncCollectiveTensor, "trigger_wait"),
             (AsyncCollectiveTensor, "wait"),
         ):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._distributed_c10d import Reducer
 from torch.nn import functional
 from torch.utils.data import BatchSampler
 
@@ -55,7 +56,7 @@ def watch_autocast(traits: Traits, allowed: bool) -> None:
 
 def keep_buckets() -> None:
     """DDP reorders its buckets after a process's first step. With over two ranks that changes how sums round."""
-    wrap(torch.distributed.Reducer, "_rebuild_buckets", lambda original, reducer: False)
+    wrap(Reducer, "_rebuild_buckets", lambda original, reducer: False)
 
 
 def join_batches(factor: int) -> None:

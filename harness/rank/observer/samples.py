@@ -30,7 +30,7 @@ def rows(inputs: Sequence[Tensor]) -> list[int]:
     found = [0] * (count if count <= _MOST_ROWS else 1)
     for column in columns:
         lines = column.reshape(len(found), -1)
-        found = [xxhash.xxh3_64_intdigest(line, seed) for line, seed in zip(lines, found, strict=True)]
+        found = [xxhash.xxh3_64_intdigest(line.data, seed) for line, seed in zip(lines, found, strict=True)]
     return found
 
 
@@ -50,4 +50,4 @@ def _mixed(values: NDArray[np.float64]) -> NDArray[np.uint64]:
     bits = values.view(np.uint64) + np.uint64(1)
     for _ in range(2):
         bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-    return bits ^ (bits >> np.uint64(29))
+    return np.asarray(bits ^ (bits >> np.uint64(29)))

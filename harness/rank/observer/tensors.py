@@ -41,7 +41,7 @@ def raw(tensor: Tensor) -> NDArray[np.uint8]:
         return np.concatenate([raw(getattr(part, name)) for name in part.__tensor_flatten__()[0]])
     flat = part.resolve_conj().resolve_neg().contiguous().cpu().as_strided((part.numel(),), (1,))
     # Tensor.numpy() would forbid resizing the storage for good, which FSDP and others rely on.
-    return np.from_dlpack(flat.view(torch.uint8))
+    return np.from_dlpack(flat.view(torch.uint8)).view(np.uint8)
 
 
 def digest(tensor: Tensor) -> int:
