@@ -46,13 +46,15 @@ class Locator:
         start = users[-1] if users else 0
         below = frames[start:]
         collective = next(filter(None, map(_collective, below)), None)
+        if collective == "wait" and "torch/nn/parallel/" in innermost(frames).filename:
+            collective = None  # DDP's own exchange of buffers or buckets
         activity = collective or next(
             (name for frame in below for part, name in _ACTIVITIES if part in frame.filename), None
         )
         shown = [
             FrameSummary(self.display(frame.filename), frame.lineno, frame.name, line=frame.line)
             for frame in frames
-            if not frame.filename.startswith(_UNSEEN) and not frame.filename.endswith("_dynamo/eval_frame.py")
+            if _is_shown(frame)
         ]
         return Position(
             location=f"{self.display(frames[start].filename)}:{frames[start].lineno}" if users else None,
@@ -76,6 +78,15 @@ class Locator:
         if self.view_root and filename.startswith(self.view_root + os.sep):
             filename = filename[len(self.view_root) :]
         return filename.removeprefix(self.cwd.rstrip(os.sep) + os.sep)
+
+
+def innermost(frames: Sequence[FrameSummary]) -> FrameSummary:
+    """Leaving aside the observer's wrappers."""
+    return next(filter(_is_shown, reversed(frames)), frames[-1])
+
+
+def _is_shown(frame: FrameSummary) -> bool:
+    return not frame.filename.startswith(_UNSEEN) and not frame.filename.endswith("_dynamo/eval_frame.py")
 
 
 def _unescape(filename: str) -> str:

@@ -109,7 +109,7 @@ class _Forker:
     def _abort(self, keys: list[int]) -> None:
         for child, key in self._children.items():
             if key in keys and child.pid:
-                os.kill(child.pid, signal.SIGABRT)
+                _signal_main_thread(child.pid, signal.SIGABRT)
                 os.kill(child.pid, signal.SIGCONT)
 
     def _report_exits(self) -> None:
@@ -121,6 +121,14 @@ class _Forker:
 
     def _reply(self, **reply: Any) -> None:
         self._control.send_bytes(json.dumps(reply).encode())
+
+
+def _signal_main_thread(pid: int, number: int) -> None:
+    """If another thread took the signal, the main one would run on past the line where it was stopped."""
+    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+        tgkill(pid, pid, number)
+    else:
+        os.kill(pid, number)
 
 
 def _kill_group(child: BaseProcess) -> None:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 
 from harness.evidence.assignment import Assignment
+from harness.evidence.position import innermost
 from harness.evidence.run import Snapshot
 from harness.rank import recorder
 from harness.rank.channel import Channel
@@ -37,7 +38,7 @@ class Watcher(threading.Thread):
         progress = self._activity() + self._groups.collectives()
         stalled, self._progress = progress == self._progress, progress
         # CUDA calls return at once, so there a rank waits wherever it next reads a value.
-        in_torch = "/torch/" in frames[-1].filename or self._assignment.setting.device == "cuda"
+        in_torch = "/torch/" in innermost(frames).filename or self._assignment.setting.device == "cuda"
         pending = recorder.pending(self._groups.members) if stalled and (in_torch or position.in_collective) else []
         return Snapshot(
             progress=progress,
