@@ -81,6 +81,7 @@ def _of_rank(rank: RankEvidence, steps: list[Step], peak: float | None, flops_pe
     metrics = {
         "steps_per_sec": len(steps) / sum(seconds),
         "compute_seconds_median": percentile(map(compute_seconds, steps), 50),
+        "observer_seconds_median": percentile((step.observer_seconds for step in steps), 50),
         **_step_times(seconds),
     }
     if samples := sum(step.samples for step in steps):
