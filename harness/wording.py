@@ -10,7 +10,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 def listing(items: Iterable[object], limit: int = 4) -> str:
     """'a', 'a and b', 'a, b, c and 7 more'."""
-    words = [str(item) for item in items]
+    words = [f"{item:.10g}" if isinstance(item, float) else str(item) for item in items]
     if len(words) > limit:
         words[limit - 1 :] = [f"{len(words) - limit + 1:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

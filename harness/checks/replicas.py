@@ -208,7 +208,7 @@ def _why_gradients_differ(ranks: Sequence[RankEvidence], steps: list[Step], name
         (traits.never_wrapped, "{} is outside the module that DistributedDataParallel wraps."),
     ):
         if name := next((name for name in names if name in listed), None):
-            return uncarried + question.format(f"`{name.rpartition('.')[0] or name}`")
+            return uncarried + question.format(f"`{_layer_of(name)}`")
     if traits.ddp and not any(step.collectives for step in steps):
         if any(step.ddp_synced is False for step in steps):
             return uncarried + "Every backward pass of this step ran under no_sync(); the last one must not."
@@ -219,6 +219,12 @@ def _why_gradients_differ(ranks: Sequence[RankEvidence], steps: list[Step], name
         "Their gradients already differ, although a collective ran.\n"
         "Is every gradient reduced, is each asynchronous call waited for, and does nothing change them afterwards?"
     )
+
+
+def _layer_of(name: str) -> str:
+    """Unless it has only a number, as in a Sequential."""
+    layer = name.rpartition(".")[0]
+    return name if not layer or layer.isdigit() else layer
 
 
 def _uneven_steps(run: Run, cohorts: Cohorts) -> Finding | None:

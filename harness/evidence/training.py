@@ -27,6 +27,7 @@ class Batch(Record):
     last: bool = False
     shuffled: bool = False  # the sampler says that it shuffles
     replacement: bool = False
+    workers: int = 0
     fingerprint: int | None = None  # of the data that the dataset holds
 
 
@@ -122,5 +123,6 @@ class Traits(Record):
     never_wrapped: list[str] = []
     frozen_at_wrap: list[str] = []
     loader_length: int | None = None  # batches in an epoch
+    share_sketch: list[int] = []  # the smallest digests of the samples that are due in the first epoch
     mapped_cuda: bool = False
     unapplied_steps: int = 0  # skipped by GradScaler, in all

@@ -39,7 +39,8 @@ def rerun_command(job: Job, check_name: str) -> str:
     if job.source:
         return shlex.join(["harness", "run", _path(str(job.source)), *options])
     command = shlex.join(["harness", "run", STANDARD_INPUT, *options])
-    return f"printf %s {shlex.quote(asked.text or '')} | {command}"
+    on_one_line = (asked.text or "").translate({ord("\\"): r"\\", ord("\n"): r"\n", ord("\r"): r"\r"})
+    return f"printf %b {shlex.quote(on_one_line)} | {command}"
 
 
 def _path(path: str) -> str:

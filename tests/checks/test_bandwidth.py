@@ -44,7 +44,7 @@ def test_latency_percentiles(run):
 def test_a_rate_that_fell_since_the_baseline(run):
     earlier = run(scenario(calls="broadcast"), plant=clock("itertools.repeat(1)"))
     ran = run(scenario(calls="broadcast"), plant=clock("itertools.repeat(2)"), baseline=earlier.folder)
-    assert "broadcast/bus_gb_per_sec at 96 KiB fell by 50%" in ran.finding("baseline").message
+    assert "broadcast/96KiB/bus_gb_per_sec fell by 50%" in ran.finding("baseline").message
 
 
 def test_a_slow_collective_falls_below_its_floor(run):

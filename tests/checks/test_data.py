@@ -87,6 +87,59 @@ def test_shared_samples_fail(train, parts):
     assert (finding.code, finding.ranks) == ("shared_samples", [0, 1])
 
 
+LARGE = """
+    class Files(Dataset):
+        def __init__(self, names, folder="all", file=None):
+            self.names, self.folder, self.file = names, folder, file
+        def __len__(self):
+            return len(self.names)
+        def __getitem__(self, index):
+            return torch.full((6,), int(self.names[index][:-4]) / 1e5 + rank), 0
+    names = [f"{{number}}.png" for number in range(50_000)]
+    table = TensorDataset(torch.randn(50_000, 6), torch.zeros(50_000).long())
+    torch.manual_seed(rank)
+    dataset = {}
+    loader = DataLoader(dataset, 2, sampler={})
+"""
+SPLIT, WHOLE = "DistributedSampler(dataset)", "torch.utils.data.RandomSampler(dataset)"
+
+
+@pytest.mark.parametrize(
+    ("dataset", "sampler", "hint"),
+    [
+        ("table", "DistributedSampler(dataset, seed=rank)", "differ by rank"),
+        ("table", WHOLE, "Give the DataLoader a DistributedSampler"),
+        ("torch.utils.data.random_split(table, [0.9, 0.1])[0]", SPLIT, "a random split"),
+        ("Files(list(set(names)))", SPLIT, "a file list"),
+    ],
+)
+def test_shares_of_a_large_dataset_overlap_though_no_step_shows_it(train, dataset, sampler, hint):
+    finding = train(["data"], **loaded(LARGE.format(dataset, sampler))).finding("data")
+    assert (finding.code, finding.ranks, finding.step) == ("shared_samples", [0, 1], None)
+    assert hint in finding.hint
+
+
+@pytest.mark.parametrize(
+    ("dataset", "sampler"),
+    [
+        ("Files(names)", SPLIT),
+        ("Files(names[rank::world])", WHOLE),
+        ("Files(names, folder=f'shard-{rank}')", WHOLE),
+        ("Files(names, file=open(os.devnull))", WHOLE),
+        ("Files(names * 2)", SPLIT),
+    ],
+)
+def test_shares_of_a_large_dataset_raise_no_false_alarm(train, dataset, sampler):
+    train(["data"], **loaded(LARGE.format(dataset, sampler))).passed("data")
+
+
+def test_workers_that_each_read_the_whole_stream_fail(train):
+    stream = STREAM.replace("12)", "6, num_workers=2)")
+    finding = train(["data"], **loaded(stream.format("rank::world"))).finding("data")
+    assert (finding.code, finding.step) == ("workers_repeat", 2)
+    train(["data"], **loaded(stream.format("2 * rank + torch.utils.data.get_worker_info().id::4"))).passed("data")
+
+
 def test_only_the_ranks_that_share_are_named(train):
     data = (
         "sampler = DistributedSampler(features, rank=min(rank, 1))\n"

@@ -16,7 +16,7 @@ import argparse
 import torch
 import torch.distributed as dist
 
-parser = argparse.ArgumentParser()
+parser = argparse.ArgumentParser(add_help=False)
 parser.add_argument("--batch-size", type=int, default=4)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--drift", action="store_true")

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-import shlex
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -101,11 +101,11 @@ def test_the_rerun_of_standard_input_carries_the_scenario(harness, monkeypatch):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
         return harness(line)
 
-    first = piped(FAULTY, "run - --set workload.steps=2 --job scenario-3-1")
-    printf, _, text, pipe, _, *arguments = shlex.split(summary()["jobs"][0]["checks"][1]["rerun"])
-    assert (printf, pipe) == ("printf", "|")
-    assert (first.code, piped(text, shlex.join(arguments)).code) == (1, 1)
-    assert "\n" not in summary()["jobs"][0]["checks"][1]["rerun"]
+    text = FAULTY + "# it's 100% \\n text\n"
+    first = piped(text, "run - --set workload.steps=2 --job scenario-3-1")
+    printing, _, arguments = rerun(first).partition(" | harness ")
+    assert subprocess.check_output(["sh", "-c", printing], text=True) == text
+    assert (first.code, piped(text, arguments).code) == (1, 1)
 
 
 def test_unverified_is_exit_3_unless_it_is_allowed(harness):
@@ -128,7 +128,8 @@ def test_init_writes_a_scenario_that_passes(harness, script):
 def test_the_schema_takes_real_scenarios_and_refuses_wrong_ones(harness):
     scenario = validator(harness, "scenario")
     for text in [*EXAMPLES, *(path.read_text() for path in ROOT.glob("scenarios/*.yaml"))]:
-        scenario.validate(yaml.safe_load(text))
+        for document in yaml.safe_load_all(text):
+            scenario.validate(document)
     wrong = ["worldsize: 2", "world_size: 0", "backend: mpi", "checks: []", "checks: [all_reduce: {op: sum}]"]
     assert [text for text in wrong if scenario.is_valid(yaml.safe_load(text))] == []
     assert list(json.loads(harness("schema").out)) == ["scenario", "summary", "rank"]

@@ -30,7 +30,7 @@ WRONG = [
     ("seed:\xa01", "2: found a no-break space"),
     ("backend: \u201cgloo\u201d", "2: '\u201cgloo\u201d' starts with a curly quote"),
     ("world_size: [2, 3\nseed: 1", "2: not valid YAML"),
-    ("---\nseed: 1", "1: `---` splits this file into several scenarios; give each a `name`"),
+    ("---\nseed: 1", "3: `---` splits this file into several scenarios; give each a `name`"),
     ("seed: *nowhere", "2: the alias *nowhere has no anchor"),
     ("x-a: &a [*a]", "2: the alias *a has no anchor that ends before it"),
     ("seed: !!python/name:math.pi", "2: a scenario is plain data"),

@@ -6,6 +6,7 @@ from collections import defaultdict
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
 from harness.checks.data.overlap import Overlap, by_contents, by_indices, uses_indices
+from harness.checks.data.shares import overlapping_shares, repeating_workers
 from harness.checks.training import data_ranks, main_spec, observe, require_training
 from harness.evidence.run import RankEvidence
 from harness.results.verdict import Finding
@@ -27,7 +28,10 @@ def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
         overlap = (by_indices(ranks) if uses_indices(ranks) else None) or by_contents(ranks)
     epochs_compared, same_order = _epoch_order(ranks)
     findings = [_shared(overlap, run.ranks)] if overlap and overlap.certain else []
-    if findings := sorted([*findings, *same_order], key=lambda finding: finding.step or 0):
+    if not overlap and uses_indices(ranks):
+        findings = overlapping_shares(ranks)
+    findings += [*repeating_workers(ranks), *same_order]
+    if findings := sorted(findings, key=lambda finding: finding.step or 0):
         return failed(findings)
     require_training(run)
     if overlap:

@@ -65,7 +65,7 @@ def prepare(job: Job, runs: Runs, main: Run) -> Trial:
     if not reference.complete and not anchoring.autocast:  # the script casts by hand, and needs its autocast
         anchoring = anchoring.model_copy(update={"autocast": True})
         reference = _store(job, runs, main, anchoring, steps)
-    if reference.ranks[0].steps and _fixes_its_batch(main, reference.ranks[0].steps[0]):
+    if any(_fixes_its_batch(main, step) for step in reference.ranks[0].steps[:2]):  # a GAN's round has two
         anchoring = anchoring.model_copy(update={"batch_factor": len(data_ranks(main)), "store_weights": True})
         reference = _store(job, runs, main, anchoring, steps)
     if not reference.complete or not reference.ranks[0].steps:
@@ -93,7 +93,7 @@ def _run(job: Job, runs: Runs, name: str, world_size: int, anchoring: Anchoring,
 
 
 def _fixes_its_batch(main: Run, alone: Step) -> bool:
-    shares = [rank.steps[0] for rank in data_ranks(main)]
+    shares = [rank.steps[alone.number - 1] for rank in data_ranks(main) if len(rank.steps) >= alone.number]
     takes_slices = alone.samples == sum(step.samples for step in shares)
     return len(shares) > 1 and 0 < _loaded(alone) == _loaded(shares[0]) and not takes_slices
 

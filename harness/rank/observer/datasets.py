@@ -52,7 +52,7 @@ def _contents(value: object, depth: int) -> Iterator[object]:
         yield tensors.raw(value[:_ITEMS_READ] if value.dim() and not value.is_sparse else value)[: 1 << 20].tobytes()
     elif isinstance(value, np.ndarray) and value.dtype != object:
         yield value.flat[: 1 << 16].tobytes()
-    elif isinstance(value, str | int | float | range | os.PathLike):
+    elif isinstance(value, bytes | str | int | float | range | os.PathLike):
         yield value
     elif depth < _DEEPEST:
         if isinstance(value, list | tuple):

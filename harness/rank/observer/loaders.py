@@ -15,7 +15,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.evidence.training import Batch, Traits
-from harness.rank.observer import datasets, samples, tensors
+from harness.rank.observer import datasets, samples, shares, tensors
 from harness.rank.observer.clock import Clock
 from harness.rank.patching import Function, wrap
 
@@ -29,6 +29,7 @@ class _Source:
 
     fingerprint: int | None
     size: int | None
+    sketch: list[int]
     number: int | None = None  # None until it is trained on
     epochs: int = 0
 
@@ -40,6 +41,7 @@ class _Pass:
     shuffled: bool
     replacement: bool
     has_indices: bool
+    workers: int
     indices: deque[object] = field(default_factory=deque)  # asked of the sampler and not yet delivered
     delivered: int = 0
     exhausted: bool = False
@@ -58,8 +60,11 @@ class _Fetched:
 
 
 class Loaders:
-    def __init__(self, clock: Clock, traits: Traits, fetching: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, clock: Clock, traits: Traits, fetching: Callable[[], AbstractContextManager[None]], sketches: bool
+    ) -> None:
         self.fetches = 0
+        self._sketches = sketches
         self._traits, self._fetching = traits, fetching
         self._begin, self._note = clock.own(self._begin_pass), clock.own(self._note_batch)
         self._thread = threading.get_ident()
@@ -107,6 +112,8 @@ class Loaders:
         during, source = fetched.during, fetched.during.source
         if source.number is None:
             source.number, self._trained_sources = self._trained_sources, self._trained_sources + 1
+        if not source.number:
+            self._traits.share_sketch = source.sketch
         if during.epoch is None:
             during.epoch, source.epochs = source.epochs, source.epochs + 1
         self._traits.loader_length = during.length
@@ -120,6 +127,7 @@ class Loaders:
             last=fetched.last,
             shuffled=during.shuffled,
             replacement=during.replacement,
+            workers=during.workers,
             fingerprint=source.fingerprint,
         )
 
@@ -133,7 +141,9 @@ class Loaders:
         # A list takes no weak reference, and is kept so that no other takes its id.
         known, key = (self._sources, dataset) if hasattr(dataset, "__weakref__") else (self._lists, id(dataset))
         if key not in known:
-            known[key] = _Source(datasets.fingerprint(dataset), _length(dataset)), None if key is dataset else dataset
+            sketch = shares.sketch(dataset, sampler) if self._sketches and not self._trained_sources else []
+            source = _Source(datasets.fingerprint(dataset), _length(dataset), sketch)
+            known[key] = source, None if key is dataset else dataset
         mapped = not isinstance(dataset, IterableDataset) and getattr(iterator, "_in_order", True)
         self._passes[iterator] = _Pass(
             known[key][0],
@@ -141,6 +151,7 @@ class Loaders:
             datasets.shuffles(sampler),
             datasets.draws_with_replacement(sampler),
             mapped,
+            iterator._num_workers,
         )
 
     def _next_index(self, original: Function, iterator: LoaderIterator) -> object:

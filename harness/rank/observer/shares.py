@@ -1,0 +1,98 @@
+"""A sample of what a rank is due to train on in an epoch. In a large dataset, a few steps would show no overlap."""
+
+import heapq
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, Subset
+
+from harness.rank.observer import datasets, tensors
+
+_SKETCH_SIZE = 256
+_MOST_ITEMS = 2_000_000
+_MOST_BYTES = 256 << 20
+_DISTINCT = 0.99  # items with less variety could be equal by chance
+_PLAIN = (str, bytes, int, float, os.PathLike, np.generic)
+_DATA = (list, tuple, Tensor, np.ndarray)
+
+
+def sketch(dataset: object, batch_sampler: object) -> list[int]:
+    """The smallest digests of the share's samples, so that ranks pick the same ones. Empty if that cannot be told."""
+    share = _share(batch_sampler)
+    items = _items(dataset) if share is not None else None
+    if share is None or not items or len(set(items)) < _DISTINCT * len(items):
+        return []
+    return heapq.nsmallest(_SKETCH_SIZE, {items[index] for index in share if index < len(items)})
+
+
+def _share(batch_sampler: Any) -> Iterable[int] | None:
+    """Only for torch's own samplers, which can be asked without disturbing them."""
+    sampler: Any = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
+    if type(sampler) is DistributedSampler:
+        return sampler
+    if type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement):
+        return range(len(sampler)) if len(sampler) == len(sampler.data_source) else None
+    return None
+
+
+def _items(dataset: Any) -> list[int] | None:
+    """A digest for each sample, from the lists and arrays that are as long as the dataset, and from its settings."""
+    if type(dataset) is Subset:
+        whole = _items(dataset.dataset)
+        return whole and [whole[index] for index in dataset.indices]
+    if not hasattr(dataset, "__len__") or not 0 < len(dataset) <= _MOST_ITEMS:
+        return None
+    attributes = [dataset] if isinstance(dataset, _DATA) else list(getattr(dataset, "__dict__", {}).values())
+    attributes = [part for value in attributes for part in (value if _is_tuple_of_arrays(value) else [value])]
+    columns = [value for value in attributes if _length(value) == len(dataset)]
+    settings = [value for value in attributes if _length(value) != len(dataset) and not callable(value)]
+    # An open file, say, may hold other samples under the same keys.
+    if not columns or not all(value is None or isinstance(value, (*_PLAIN, *_DATA, dict)) for value in settings):
+        return None
+    items = [datasets.fingerprint([b"", *settings]) or 0] * len(dataset)
+    for column in columns:
+        if (rows := _rows(column)) is None:
+            return None
+        items = [xxhash.xxh3_64_intdigest(row, seed) for row, seed in zip(rows, items, strict=True)]
+    return items
+
+
+def _rows(column: Any) -> Sequence[Any] | None:
+    """The bytes of each."""
+    if isinstance(column, list | tuple):
+        return [_as_bytes(item) for item in column] if _is_readable(column[0]) else None
+    if isinstance(column, Tensor):
+        fits = column.layout == torch.strided and 0 < column.nbytes <= _MOST_BYTES
+        return list(tensors.raw(column).reshape(len(column), -1)) if fits else None
+    fits = not column.dtype.hasobject and 0 < column.nbytes <= _MOST_BYTES
+    return list(np.frombuffer(column.tobytes(), np.uint8).reshape(len(column), -1)) if fits else None
+
+
+def _as_bytes(item: object) -> bytes:
+    if isinstance(item, Tensor):
+        return tensors.raw(item).tobytes()
+    if isinstance(item, np.ndarray):
+        return item.tobytes()
+    if isinstance(item, dict | list | tuple):
+        return b",".join(map(_as_bytes, item.values() if isinstance(item, dict) else item))
+    return repr(item).encode(errors="replace")
+
+
+def _is_readable(item: object) -> bool:
+    if isinstance(item, dict | list | tuple):
+        return all(map(_is_readable, item.values() if isinstance(item, dict) else item))
+    return isinstance(item, (*_PLAIN, Tensor, np.ndarray))
+
+
+def _is_tuple_of_arrays(value: object) -> bool:
+    """As a TensorDataset keeps its columns."""
+    return type(value) is tuple and len(value) < 16 and all(isinstance(part, Tensor | np.ndarray) for part in value)
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, _DATA) and getattr(value, "ndim", 1) else None
