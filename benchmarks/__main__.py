@@ -1,13 +1,14 @@
 """Runs the benchmarks that are named, or all, and prints a Markdown row for each figure."""
 
 import argparse
+import compileall
 import os
 import platform
 import tempfile
 from importlib.metadata import version
 
 from benchmarks import scale, soak, speed
-from benchmarks.measuring import Benchmark
+from benchmarks.measuring import ROOT, Benchmark
 
 BENCHMARKS: dict[str, Benchmark] = speed.BENCHMARKS | scale.BENCHMARKS | {"soak": soak.soak}
 
@@ -20,6 +21,7 @@ def main() -> None:
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
 
+    compileall.compile_dir(ROOT / "harness", quiet=1)  # as pip does when it installs a package
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}\n")
     print("| Name | Work | Measured | Target | Met |\n|---|---|---|---|---|", flush=True)
     for name in options.names or BENCHMARKS:

@@ -45,17 +45,19 @@ def check_a_script(rounds: int) -> Iterator[Row]:
 
 def overhead(rounds: int) -> Iterator[Row]:
     script, figure = PROGRAMS / "timed_training.py", Path("seconds.txt").resolve()
-    # `throughput` judges the same run, and reports the time inside the hooks.
-    observed = scenario(workload={"script": script, "args": [figure]}, checks=["replicas", "finite", "throughput"])
-    pair = alternate(_reported(observed, figure), _reported(torchrun(2, script, figure), figure), rounds)
-    hooks = metric("throughput", "device/observer_seconds_median")
-    measured = f"{pair.ratio - 1:+.1%}: {1000 * pair.ours:.0f} against {1000 * pair.baseline:.0f} ms"
-    yield Row(
-        "A step of 10.5M parameters under `replicas` and `finite`, against unobserved",
-        f"{measured}; {1000 * hooks:.1f} ms in the hooks",
-        "+5% at most",
-        pair.ratio <= 1.05,
-    )
+    for batch in ("16", "192"):
+        # `throughput` judges the same run, and reports the time inside the hooks.
+        workload = {"script": script, "args": [figure, batch]}
+        observed = scenario(workload=workload, checks=["replicas", "finite", "throughput"])
+        pair = alternate(_reported(observed, figure), _reported(torchrun(2, script, figure, batch), figure), rounds)
+        hooks = metric("throughput", "device/observer_seconds_median")
+        measured = f"{pair.ratio - 1:+.1%}: {1000 * pair.ours:.0f} against {1000 * pair.baseline:.0f} ms"
+        yield Row(
+            f"A step of 10.5M parameters and {batch} samples under `replicas` and `finite`, against unobserved",
+            f"{measured}; {1000 * hooks:.0f} ms in the hooks",
+            "+5% at most",
+            pair.ratio <= 1.05,
+        )
 
 
 def bandwidth(rounds: int) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Trains 10.5M parameters, and writes its own median step time to the file that it is given."""
+"""`timed_training.py FILE BATCH` trains 10.5M parameters, and writes its own median step time to the file."""
 
 import itertools
 import statistics
@@ -20,7 +20,7 @@ torch.manual_seed(dist.get_rank())
 clock = []
 for _ in range(19):  # below the step limit, so that it ends by itself when it is observed
     optimizer.zero_grad()
-    model(torch.randn(192, 1024)).square().mean().backward()
+    model(torch.randn(int(sys.argv[2]), 1024)).square().mean().backward()
     optimizer.step()
     clock.append(time.perf_counter())
 if dist.get_rank() == 0:

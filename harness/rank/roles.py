@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import time
+import weakref
 from multiprocessing.connection import Connection
 
 import torch
@@ -17,7 +18,13 @@ from harness.evidence.record import Record
 from harness.rank import main
 
 # What nearly every run imports. None of them starts a thread or CUDA.
-_PRELOADED = ("torch._dynamo", "torch.distributed.fsdp", "harness.workloads.strategies", "harness.workloads.data")
+_PRELOADED = (
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "harness.workloads.strategies",
+    "harness.workloads.data",
+    "harness.rank.probes.collectives",
+)
 
 
 def preload() -> None:
@@ -27,6 +34,9 @@ def preload() -> None:
     for record in (Assignment, *vars(run).values()):
         if isinstance(record, type) and issubclass(record, Record):
             record.model_rebuild()
+    # Or every rank would unregister torch's operators on its way out, which takes longer than a small check.
+    for finalizer in vars(weakref.finalize)["_registry"]:
+        finalizer.atexit = False
 
 
 def play(role: str, payload: str, *handles: Connection) -> None:

@@ -1,4 +1,4 @@
-"""Bounds that are far above real use, so that a runaway scenario is refused at once. docs/scenarios.md lists them."""
+"""Bounds that are far above real use, so that a runaway scenario is refused at once. docs/limits.md lists them."""
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
