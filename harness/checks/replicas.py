@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import chain
+from itertools import chain, groupby
 
 from pydantic import Field
 
@@ -28,11 +29,12 @@ class ReplicasOptions(Options):
 def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "one rank has no replica")
-    run = observe(runs, main_spec(job, runs.setting))
+    whole = observe(runs, main_spec(job, runs.setting))
+    run = _in_step(whole)
     names = {name for rank in run.ranks for step in rank.steps for name in step.tensors}
     ignored = {name for name in names if any(_matches(name, pattern) for pattern in options.ignore)}
     cohorts = _cohorts(run, ignored, job.model_parallel_size)
-    last = _last_comparable_step(run)
+    last = sorted(len(rank.steps) for rank in run.ranks)[-2]
     splits = [_splits(run, cohorts, number) for number in range(last + 1)]
     _excuse_settled(run, splits)
     differs = {rank.rank: [False] * (min(len(rank.steps), last) + 1) for rank in run.ranks}
@@ -59,6 +61,7 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     left_out = [
         f"{len(ignored)} ignored" * bool(ignored),
         f"{len(rest := names - compared - ignored)} sharded" * bool(rest),
+        "steps that only some ranks took under join() were left out" * (run is not whole),
     ]
     return passed(
         f"{wording.count(len(compared), 'tensor')} bitwise equal on {job.world_size} ranks after each of "
@@ -99,11 +102,13 @@ def _first_steps(run: Run) -> list[Step]:
     return [rank.steps[0] if rank.steps else Step(number=1) for rank in run.ranks]
 
 
-def _last_comparable_step(run: Run) -> int:
-    counts = sorted(len(rank.steps) for rank in run.ranks)
-    if any(rank.traits.ddp_join for rank in run.ranks):  # the ranks' steps part once one has run out of data
-        return min(sum(not any(batch.epoch for batch in step.batches) for step in rank.steps) for rank in run.ranks)
-    return counts[-2]
+def _in_step(run: Run) -> Run:
+    """Under DDP's join(), ranks go on when others have run out of data. This keeps the steps that all took."""
+    if not any(rank.traits.ddp_join for rank in run.ranks):
+        return run
+    blocks = [[list(steps) for _, steps in groupby(rank.steps, lambda step: step.joins)] for rank in run.ranks]
+    common = [steps for block in zip(*blocks, strict=False) for steps in zip(*block, strict=False)]
+    return replace(run, ranks=[replace(rank, steps=[steps[rank.rank] for steps in common]) for rank in run.ranks])
 
 
 def _splits(run: Run, cohorts: Cohorts, number: int) -> Splits:
@@ -152,18 +157,19 @@ def _divergence(run: Run, number: int, split: Splits) -> Finding:
     groups = split[names[0]]
     involved = sorted(rank for group in groups for rank in group)
     odd = outsiders(groups)
-    when = f"from step {number}" if number else "before the first step"
+    ranks = [run.ranks[rank] for rank in involved]
+    step = number and max(rank.steps[number - 1].number for rank in ranks)
+    when = f"from step {step}" if step else "before the first step"
     if odd:
         who = f"{wording.ranks(odd)} {'differs' if len(odd) == 1 else 'differ'} from the other {len(groups[0])}"
     else:
         who = f"{wording.ranks(involved)} differ"
-    ranks = [run.ranks[rank] for rank in involved]
     return Finding(
         code="replicas_differ" if number else "initial_weights_differ",
         message=f"{who} {when}, in {wording.listing(names)}",
         rank=odd[0] if len(odd) == 1 else None,
         ranks=odd or involved,
-        step=number,
+        step=step,
         tensor=names[0],
         hint=_hint(ranks, number, names),
     )
@@ -175,7 +181,8 @@ def _hint(ranks: Sequence[RankEvidence], number: int, names: list[str]) -> str:
     if (is_new or not number) and len(starts) > 1:
         return (
             "They were initialised differently. Seed every rank alike before building the model, or broadcast "
-            "rank 0's weights. If they are meant to differ, list them under `ignore`."
+            "rank 0's weights.\nIf they are meant to differ, list them under `ignore`; "
+            "if they are parts of one model, set model_parallel_size."
         )
     steps = {rank.rank: rank.steps[number - 1] for rank in ranks}
     if len(rates := camps((rank, tuple(step.learning_rates)) for rank, step in steps.items())) > 1:
@@ -191,6 +198,11 @@ def _hint(ranks: Sequence[RankEvidence], number: int, names: list[str]) -> str:
             "Did it skip optimizer.step() on a condition that only it could see?"
         )
     norms = [[step.gradient_norms.get(name, 0.0) for step in steps.values()] for name in names]
+    if any(step.joins for step in steps.values()):
+        return (
+            "This follows a join(), which shares the weights but not the optimizer's state.\n"
+            "Does the optimizer keep momentum, or does something write to the weights between epochs?"
+        )
     if all(math.isclose(norm, row[0], rel_tol=1e-5) for row in norms for norm in row):
         return (
             "Their gradients and learning rates agree.\n"

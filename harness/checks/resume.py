@@ -80,6 +80,8 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
     if parting := first_parting(straight, resumed, cut, to_the_end=resumed.complete):
         return failed([_finding(straight, resumed, cut, parting)])
     require_complete(resumed)
+    if finding := _lost_bystander(straight, resumed, cut):
+        return failed([finding])
     message = f"stopped after step {cut} and restarted, it matched a straight run bit for bit up to step {total}"
     if job.world_size > 2 and straight.ranks[0].traits.ddp:
         message += "; DistributedDataParallel kept its first bucket order, which a restart would otherwise change"
@@ -133,6 +135,25 @@ def _finding(straight: Run, resumed: Run, cut: int, parting: Parting) -> Finding
         step=parting.step,
         tensor=next(iter(parting.tensors), None),
         hint=hint,
+    )
+
+
+def _lost_bystander(straight: Run, resumed: Run, cut: int) -> Finding | None:
+    """Only one that still moves at the end counts: a copy of the best weights so far need not be restored."""
+    ranks = []
+    for one, other in zip(straight.ranks, resumed.ranks, strict=True):
+        held = [set(step.state.bystanders) for step in (*one.steps[-3:], *other.steps[-1:]) if step.state]
+        if len(held) == 4 and len(other.steps) > 1 and held[0] != held[1] and held[2] - held[1] - held[3]:
+            ranks.append(one.rank)
+    if not ranks:
+        return None
+    return Finding(
+        code="other_model",
+        message=f"restarting after step {cut} lost a model that follows the trained one, on {wording.ranks(ranks)}",
+        rank=ranks[0] if len(ranks) == 1 else None,
+        ranks=ranks,
+        step=cut + 1,
+        hint="Does the script keep a moving average of the weights? Save its state_dict() too, and load it.",
     )
 
 

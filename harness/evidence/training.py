@@ -64,6 +64,7 @@ class State(Record):
     """What a checkpoint has to restore, as it was before a step."""
 
     weights: dict[str, int] = {}
+    bystanders: list[int] = []  # parameters of other live models, such as a moving average
     optimizer: int = 0
     random: dict[str, int] = {}
 
@@ -77,6 +78,7 @@ class Step(Record):
     evaluations: int = 1  # of a closure
     collectives: int = 0
     optimizer_communicates: bool = False
+    joins: int = 0  # of DDP's join() blocks that had ended, after which the ranks are in step again
     ddp_synced: bool | None = None  # None: no forward pass went through a DDP wrapper
 
     tensors: dict[str, TensorInfo] = {}  # those first seen in this step...

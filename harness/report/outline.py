@@ -106,7 +106,8 @@ def setting(job: JobResult) -> str:
     ranks = wording.count(job.world_size, "rank") if job.world_size else ""
     nodes = wording.count(job.nodes, "node") if job.nodes > 1 else ""
     faults = wording.count(len(job.faults), "injected fault") if job.faults else ""
-    return ", ".join(filter(None, [job.workload, ranks, nodes, job.backend, faults]))
+    mapped = "the CPU standing in for CUDA" if job.environment.get("cuda_mapped_to_cpu") else ""
+    return ", ".join(filter(None, [job.workload, ranks, nodes, job.backend, mapped, faults]))
 
 
 def checks_in_brief(job: JobResult) -> str:

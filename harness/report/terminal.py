@@ -61,7 +61,10 @@ def print_summary(summary: Summary, folder: Path) -> None:
             _paragraph(screen, problem, name_jobs=len(summary.jobs) > 1)
         if len(problems) > _PROBLEMS_SHOWN:
             screen.line()
-            screen.line(f"The report has {wording.count(len(problems) - _PROBLEMS_SHOWN, 'more problem')}.")
+            screen.line(f"The report has {wording.count(len(problems) - _PROBLEMS_SHOWN, 'more problem')} in full:")
+        for problem in problems[_PROBLEMS_SHOWN:]:
+            lead = (problem.status.upper(), _STYLES[problem.status]), f" {one_line(problem.title)} in {problem.jobs}  "
+            screen.line(*lead, shortened(one_line(problem.headline), 120))
         _verdict(screen, summary, folder)
 
 

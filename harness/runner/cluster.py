@@ -29,7 +29,7 @@ def run_on_cluster(
     with closing(ClusterLauncher(place, jobs)) as launcher:
 
         def hand_out(result: JobResult, folder: ResultsFolder) -> None:
-            if result.nodes < place.nodes:
+            if result.nodes < place.nodes and result.status == "pass":
                 result.message = f"{result.message} It used {result.nodes} of the {place.nodes} nodes.".strip()
             verdicts, per_node = folder.read_job(result.name), result.world_size // result.nodes
             for node, line in launcher.lines.items():

@@ -5,7 +5,7 @@ from functools import partial
 
 from harness import wording
 from harness.errors import HarnessError, Unverified
-from harness.evidence.run import Run
+from harness.evidence.run import Ended, Run
 from harness.evidence.spec import RunSpec, Setting, Training
 from harness.launch.fleet import Fleet
 from harness.launch.supervisor import Supervisor
@@ -14,7 +14,8 @@ from harness.runner.logs import Logs
 
 _SPARE_BYTES = 64 << 20
 _ABOUT_CUDA = re.compile(
-    r"not compiled with CUDA|no CUDA GPUs|no NVIDIA driver|dummy base class|'CUDA' backend|NCCL built in|_cuda_\w+'",
+    r"not compiled with CUDA|no CUDA GPUs|no NVIDIA driver|dummy base class|'CUDA' backend|NCCL built in|_cuda_\w+'"
+    r"|CUDA driver version is insufficient|no CUDA-capable device",
     re.IGNORECASE,
 )
 
@@ -52,7 +53,7 @@ class JobRuns:
             )
 
     def _run_where_it_can(self, spec: RunSpec) -> Run:
-        """A script that dies before its first step gets one try with the CPU standing in for CUDA."""
+        """A script that dies before its first step, or for lack of CUDA, gets one try with the CPU standing in."""
         program = spec.program
         if not (isinstance(program, Training) and program.users and self.setting.device == "cpu"):
             return self._run(spec)
@@ -60,7 +61,7 @@ class JobRuns:
         if self.maps_cuda:
             return _noting_cuda(self._run(mapped_spec))
         run = self._run(spec)
-        if not run.obstacle and _gave_up_at_once(run):
+        if not run.obstacle and (_gave_up_at_once(run) or _lacking_cuda(run)):
             mapped = self._run(mapped_spec)
             if any(rank.traits.mapped_cuda for rank in mapped.ranks):
                 self.maps_cuda = True
@@ -84,12 +85,16 @@ def _gave_up_at_once(run: Run) -> bool:
     return raised and not any(rank.steps for rank in run.ranks)
 
 
+def _lacking_cuda(run: Run) -> list[Ended]:
+    endings = (rank.ended for rank in run.ranks if rank.ended)
+    return [ended for ended in endings if ended.how == "raised" and _ABOUT_CUDA.search(ended.message)]
+
+
 def _noting_cuda(run: Run) -> Run:
     """A script that needs a real GPU has no fault for lacking one."""
-    for rank in run.ranks:
-        if (ended := rank.ended) and ended.how == "raised" and _ABOUT_CUDA.search(ended.message):
-            where = f" at {ended.position.location}" if ended.position and ended.position.location else ""
-            ended.how, ended.reason = "unable", "needs_cuda"
-            ended.message = f"the script needs CUDA{where} in a way that the CPU cannot stand in for: {ended.message}"
-            ended.hint = "Run it on GPUs, with --set backend=nccl."
+    for ended in _lacking_cuda(run):
+        where = f" at {ended.position.location}" if ended.position and ended.position.location else ""
+        ended.how, ended.reason = "unable", "needs_cuda"
+        ended.message = f"the script needs CUDA{where} in a way that the CPU cannot stand in for: {ended.message}"
+        ended.hint = "Run it on GPUs, with --set backend=nccl."
     return run

@@ -43,7 +43,7 @@ def job_result(outcome: Outcome) -> JobResult:
     return JobResult(
         name=job.name,
         status=status,
-        message=" ".join(filter(None, [message, _MAPPED if outcome.mapped_cuda else ""])),
+        message=" ".join(filter(None, [message, _MAPPED if outcome.mapped_cuda and status == "pass" else ""])),
         scenario=str(job.source) if job.source else None,
         world_size=job.world_size,
         backend=outcome.setting.backend if outcome.setting else job.backend,

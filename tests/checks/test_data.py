@@ -159,5 +159,26 @@ def test_fixed_order_is_found_with_persistent_workers(train):
     assert (finding.code, finding.step) == ("same_order", 5)
 
 
+@pytest.mark.parametrize(
+    ("order", "status"),
+    [
+        ("random.Random(self.epoch).sample(range(96), 96)", "pass"),
+        ("random.Random(0).sample(range(96), 96)", "fail"),
+        ("range(96)", "pass"),
+    ],
+)
+def test_own_sampler_that_keeps_an_epoch_must_shuffle_by_it_or_not_at_all(train, order, status):
+    data = f"""
+        class Own:
+            def set_epoch(self, epoch):
+                self.epoch = epoch
+            def __iter__(self):
+                return iter({order}[rank::world])
+        sampler = Own()
+        loader = DataLoader(TensorDataset(features, labels), 12, sampler=sampler)
+    """
+    assert train(["data"], data=data).job.check("data").status == status
+
+
 def test_pass_says_when_no_second_epoch_was_seen(train):
     assert "too little of a second epoch" in train(["data"], epochs=1, epoch="").passed("data")

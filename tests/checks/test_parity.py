@@ -94,6 +94,11 @@ def test_schedule_that_counts_ranks_fails(train):
     assert (finding.code, finding.step) == ("learning_rate_differs", 2)
 
 
+def test_own_generator_that_draws_alike_hides_no_fault(train):
+    parts = {"setup": "own = np.random.RandomState(0)", "backward": "(loss * own.rand() * world).backward()"}
+    assert train(["parity"], **parts).finding("parity").step == 1
+
+
 def test_optimizer_setting_that_depends_on_the_world_fails(train):
     optimizer = "optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01 * world)"
     assert train(["parity"], optimizer=optimizer).finding("parity").code == "weights_differ"
@@ -126,6 +131,15 @@ def test_gradients_reduced_in_half_precision_get_its_limit(train):
             },
             "random_in_step",
         ),
+        *[
+            ({"setup": f"own = {generator}", "loss": f"loss = (model(x) - {noise}).square().mean()"}, "random_in_step")
+            for generator, noise in [
+                ("torch.Generator().manual_seed(rank)", "torch.randn(len(x), 3, generator=own)"),
+                ("net[0].noise = np.random.default_rng(rank); del own", "net[0].noise.random()"),
+                ("type('Own', (), {})(); own.source = random.Random(rank)", "own.source.random()"),
+            ]
+        ],
+        (FIXED_BATCH | {"after": "optimizer.param_groups[0]['lr'] += 0.001 * world"}, "other_learning_rate"),
         ({"epoch": "sampler.set_epoch(epoch + world)"}, "other_samples"),
         ({"batches": "[(features[rank::4], labels[rank::4])]"}, "other_batch_size"),
         (FIXED_BATCH | {"loss": "loss = F.cross_entropy(model(x), y, reduction='sum')"}, "summed_loss"),

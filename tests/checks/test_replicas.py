@@ -78,14 +78,17 @@ def test_step_skipped_at_the_very_end_fails(train):
     assert (finding.code, finding.step) == ("step_counts_differ", 8)
 
 
-def test_uneven_inputs_under_join_are_no_fault(train):
+def test_uneven_inputs_under_join_are_no_fault_unless_the_optimizer_keeps_state(train):
     parts = {
         "data": "loader = DataLoader(TensorDataset(features[rank:65:world], labels[rank:65:world]), 8)",
         "epoch": "",
         "setup": "def joined():\n    with model.join():\n        yield from loader",
         "batches": "joined()",
     }
-    train(["replicas"], **parts).passed("replicas")
+    stateless = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)"
+    assert "each of 8 steps" in train(["replicas"], **parts, optimizer=stateless).passed("replicas")
+    finding = train(["replicas"], **parts).finding("replicas")
+    assert (finding.step, "join()" in finding.hint) == (6, True)
 
 
 @pytest.mark.parametrize(

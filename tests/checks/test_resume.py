@@ -1,3 +1,4 @@
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,16 @@ def test_names_the_loss_in_the_zoo(run, name, code):
 )
 def test_undecidable_scripts_are_unverified(train, parts, reason):
     assert train(CHECKS, SCENARIO, **PARTS | parts).unverified("resume") == reason
+
+
+@pytest.mark.parametrize(("share", "lost"), [(0.1, True), (1.0, False)])
+def test_a_moving_average_must_be_restored_but_not_a_plain_copy(train, share, lost):
+    parts = PARTS | {
+        "setup": "import copy\naverage = copy.deepcopy(net)\n" + textwrap.dedent(PARTS["setup"]),
+        "after": f"for old, new in zip(average.parameters(), net.parameters()): old.data.lerp_(new.data, {share})",
+    }
+    check = train(CHECKS, SCENARIO, **parts).job.check("resume")
+    assert (check.status, check.reason) == (("fail", "other_model") if lost else ("pass", None))
 
 
 def test_needs_a_way_to_stop_the_script(train):

@@ -102,6 +102,12 @@ def test_hard_coded_cuda_runs_on_the_cpu_and_faults_still_show(train):
     assert "exactly 2 times" in train(["parity"], **CUDA, backward="(loss * world).backward()").finding("parity").hint
 
 
+def test_cuda_that_is_first_used_in_a_later_step_is_mapped_too(train):
+    ran = train(["replicas"], after="if step == 3: net[0].bias.data += torch.tensor(rank).cuda()")
+    assert ran.finding("replicas").step == 4
+    assert (ran.job.message, ran.job.environment["cuda_mapped_to_cpu"]) == ("", True)
+
+
 def test_script_that_needs_a_real_gpu_is_unverified(train):
     assert train(["replicas"], setup="torch.cuda.CUDAGraph()").unverified("replicas") == "needs_cuda"
 

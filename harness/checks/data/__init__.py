@@ -48,6 +48,9 @@ def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
     count = max(len(rank.steps) for rank in ranks)
     shares = f"{len(ranks)} ranks trained on different samples ({samples:,} in {wording.count(count, 'step')})"
     parts = [shares if len(ranks) > 1 else "", _order_seen(ranks, epochs_compared)]
+    batches = [batch for step in ranks[0].steps for batch in step.batches]
+    if len(ranks) > 1 and batches and not (ranks[0].traits.share_sketch or any(b.last or b.epoch for b in batches)):
+        parts.append("the rest of the epoch could not be compared")
     return passed("; ".join(filter(None, parts)), metrics={"steps": count, "samples": samples})
 
 
@@ -104,6 +107,8 @@ def _epoch_order(ranks: list[RankEvidence]) -> tuple[bool, list[Finding]]:
         pairs = [pair for rank, own in order.items() for pair in zip(own, before.get(rank, ()), strict=False)]
         if any(now != then for now, then in pairs):
             compared = True
+        elif all(own == sorted(own) for own in order.values()):
+            continue  # it keeps an epoch, but does not shuffle
         elif math.perm(sizes[dataset], min(len(pairs), sizes[dataset], 20)) > _BEYOND_CHANCE:
             step_number = starts[dataset, epoch]
             finding = Finding(

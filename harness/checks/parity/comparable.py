@@ -32,7 +32,7 @@ def obstacle(reference: Step, shares: Sequence[Step], other_start: Sequence[str]
     ]:
         return Unverified(
             "random_in_step",
-            f"the script draws from {drawn[0]}'s generator {at}, and one process gets other numbers than the ranks",
+            f"the script draws random numbers from {drawn[0]} {at}, and one process gets others than the ranks",
             "Switch that noise off for this check, or draw it for the global batch and give each rank its slice.",
         )
     return None
@@ -86,10 +86,13 @@ def _other_samples(reference: Step, shares: Sequence[Step]) -> Unverified:
         hint = (
             "The indices are the same, so the dataset augments at random or differs by rank. Switch that off to check."
         )
+    elif reference.number > 1:
+        hint = "The steps before agreed. Does a rank skip a batch, or an epoch's length or order follow the world size?"
     elif reference.batches:
         hint = (
-            "Shuffle in the same way at every world size: use a DistributedSampler in one process too, "
-            "or in Accelerate use_seedable_sampler=True."
+            "The ranks' batches must add up to one process's. Is the data sharded twice, or by a wrong count?\n"
+            "If not, shuffle alike at every world size: with a DistributedSampler in one process too, "
+            "or in Accelerate with use_seedable_sampler=True."
         )
     else:
         hint = "Draw the same global batch on every rank, with one seed, and give each rank its slice."

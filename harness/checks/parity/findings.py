@@ -110,7 +110,8 @@ def _hint(trial: Trial, step: Measured) -> str:
     if count > 1 and math.isclose(scale, 1 / count, rel_tol=1e-2):
         return (
             f"It is exactly 1/{count} of the reference. DistributedDataParallel already averages:\n"
-            "is the loss divided by the world size, or by a global count, as well?"
+            "is the loss divided by the world size, or by a global count, as well?\n"
+            "Or are other ranks' outputs gathered by a call that has no backward?"
         )
     if not trial.job.is_script:
         return "The workload is built in, so suspect the backend or a device. `collectives` tests the backend's calls."
@@ -136,6 +137,6 @@ def _hint(trial: Trial, step: Measured) -> str:
     if sharded:
         return "The parameters are sharded. Is a norm or a count taken over a rank's shard or samples instead of all?"
     return (
-        "The samples and weights are the same, so the loss is not a plain mean over samples.\n"
-        "Does each rank divide by its own token count or weights, or compare samples within its own batch?"
+        "Does each rank divide by its own token count or class weights, or compare or clip within its own batch?\n"
+        "If not, does the loss use something that differs by rank, such as a buffer or a second model?"
     )

@@ -65,7 +65,7 @@ def measure(trial: Trial) -> list[Measured]:
             break
         if not (trial.scaled and any(earlier.rates_differ for earlier in measured)):
             _measure_weights(step, infos)
-        step.undecidable = step.undecidable or _update_obstacle(trial, step)
+        step.undecidable = step.undecidable or _rate_obstacle(trial, measured) or _update_obstacle(step)
         if step.wrong_weights and (step.undecidable or not trial.anchoring.store_weights):
             break
     # Draws ahead of the first forward pass cannot be told from those that built the model.
@@ -198,14 +198,28 @@ def _measure_weights(step: Measured, infos: Infos) -> None:
             step.wrong_weights[rank] = wrong
 
 
-def _update_obstacle(trial: Trial, step: Measured) -> Unverified | None:
-    steps = step.ranks.values()
-    if trial.scaled and any(own.learning_rates < step.reference.learning_rates for own in steps):
-        message = f"the ranks' learning rate at step {step.number} is below that of one process with their whole batch"
-        return Unverified("other_learning_rate", message, "Fix the global batch, by passing {per_rank_batch}.")
+def _rate_obstacle(trial: Trial, so_far: list[Measured]) -> Unverified | None:
+    """With a fixed per-rank batch, a rate that is higher from the start is a choice. Any other may be a fault."""
+    step = so_far[-1]
+    if not (trial.scaled and step.rates_differ):
+        return None
+    own_steps = (earlier for earlier in so_far if earlier.reference.optimizer == step.reference.optimizer)
+    first = next((earlier for earlier in own_steps if any(earlier.reference.learning_rates)), step)
+    if any(own.learning_rates < step.reference.learning_rates for own in step.ranks.values()):
+        how = "is below"
+    elif not first.rates_differ:
+        how = "has drifted from"
+    else:
+        return None
+    message = f"the ranks' learning rate at step {step.number} {how} that of one process with their whole batch"
+    hint = "Does the schedule count ranks? To have it judged, fix the global batch by passing {per_rank_batch}."
+    return Unverified("other_learning_rate", message, hint)
+
+
+def _update_obstacle(step: Measured) -> Unverified | None:
     if not step.wrong_weights:
         return None
-    if any(own.evaluations > 1 for own in steps):
+    if any(own.evaluations > 1 for own in step.ranks.values()):
         message = "the optimizer evaluates the model several times in a step, which cannot be anchored"
         return Unverified("several_evaluations", message, "Check the script with an optimizer such as SGD or Adam.")
     if step.obstacle and step.obstacle.reason in ("other_batch_size", "other_tensors", "reference_not_finite"):

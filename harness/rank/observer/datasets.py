@@ -18,7 +18,11 @@ _PARTS_READ = 4096
 
 
 def shuffles(sampler: object) -> bool:
-    return any(isinstance(part, _SHUFFLING) or getattr(part, "shuffle", None) is True for part in _nested(sampler))
+    """One that keeps an epoch, and does not say otherwise, is taken to shuffle by it."""
+    return any(
+        isinstance(part, _SHUFFLING) or getattr(part, "shuffle", _keeps_an_epoch(part)) is True
+        for part in _nested(sampler)
+    )
 
 
 def draws_with_replacement(sampler: object) -> bool:
@@ -34,6 +38,10 @@ def fingerprint(dataset: object) -> int | None:
         hasher.update(part if isinstance(part, bytes) else repr(part).encode(errors="replace"))
         holds_data |= isinstance(part, bytes)
     return hasher.intdigest() if holds_data else None
+
+
+def _keeps_an_epoch(sampler: object) -> bool:
+    return hasattr(sampler, "set_epoch") and hasattr(sampler, "epoch")
 
 
 def _nested(sampler: object, depth: int = 0) -> Iterator[object]:

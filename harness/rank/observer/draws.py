@@ -1,4 +1,4 @@
-"""Notices random numbers that a step draws from the global generators, apart from its data loading."""
+"""Notices random numbers that a step draws, apart from its data loading."""
 
 import random
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from harness.rank.observer import tensors
+from harness.rank.observer import generators, tensors
 
 
 class Draws:
@@ -16,6 +16,7 @@ class Draws:
         self._device, self._enabled = device, enabled
         self._mark: dict[str, int] = {}
         self._drawn: set[str] = set()
+        self._own: dict[str, generators.Generator] = {}
         self._depth = 0
 
     def states(self) -> dict[str, int]:
@@ -27,11 +28,12 @@ class Draws:
         }
         if self._device.type == "cuda":
             states["cuda"] = tensors.digest(torch.cuda.get_rng_state(self._device))
-        return states
+        return states | {name: generators.state(generator) for name, generator in self._own.items()}
 
     def start(self) -> None:
         """What was drawn before this built the model and the data."""
         if self._enabled and not self._mark:
+            self._own = generators.find_own()
             self._mark = self.states()
 
     @contextmanager
@@ -50,10 +52,11 @@ class Draws:
     def take(self) -> dict[str, int]:
         """The generators that were drawn from since the last call, each with its state now."""
         if self._mark:
+            self._own |= generators.find_own()
             self._catch_up()
         drawn, self._drawn = self._drawn, set()
         return {name: self._mark[name] for name in sorted(drawn)}
 
     def _catch_up(self) -> None:
         before, self._mark = self._mark, self.states()
-        self._drawn.update(name for name, state in self._mark.items() if state != before[name])
+        self._drawn.update(name for name, state in self._mark.items() if state != before.get(name))

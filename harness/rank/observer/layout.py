@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -25,6 +26,8 @@ class Layout:
         self._groups = WeakIdKeyDictionary()  # parameter -> the ranks of its DDP wrapper
         self._frozen = WeakIdKeyDictionary()  # parameter -> whether it was frozen when it was last wrapped
         wrap(DistributedDataParallel, "__init__", self._note_wrapping)
+        self.joins = 0
+        wrap(Join, "__exit__", self._note_join)
 
     def describe(self, parameter: Tensor) -> TensorInfo:
         info = tensors.describe(parameter)
@@ -61,6 +64,10 @@ class Layout:
                 if len(split) > has_fsdp:
                     return min(dist.get_process_group_ranks(parameter.device_mesh.get_group(split[-1])))
         return self._rank
+
+    def _note_join(self, leave: Function, *args: Any) -> None:
+        leave(*args)
+        self.joins += 1
 
     def _note_wrapping(self, init: Function, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
         init(wrapper, *args, **kwargs)

@@ -37,6 +37,11 @@ class Names:
             if buffer is not None and not nn.parameter.is_lazy(buffer)
         }
 
+    def bystanders(self) -> list[Tensor]:
+        """The parameters of live models that are not trained."""
+        held = (parameter for module in _live_modules() for parameter in module._parameters.values())
+        return [p for p in held if p is not None and p not in self._names and not nn.parameter.is_lazy(p)]
+
     def of(self, parameter: Tensor) -> str | None:
         name: str | None = self._names.get(parameter)
         return name
@@ -81,14 +86,17 @@ class Names:
 
 def _owners(wanted: list[int]) -> Iterator[nn.Module]:
     """The smallest live modules that hold the most of these parameters, in an order that all ranks agree on."""
-    live = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
-    held = [(module, set(map(id, module.parameters()))) for module in live]
+    held = [(module, set(map(id, module.parameters()))) for module in _live_modules()]
     for parameter in list(wanted):
         holders = [(module, ids) for module, ids in held if parameter in ids] if parameter in wanted else []
         if holders:
             module, ids = max(holders, key=lambda pair: (len(pair[1].intersection(wanted)), -len(pair[1])))
             wanted = [other for other in wanted if other not in ids]
             yield module
+
+
+def _live_modules() -> list[nn.Module]:
+    return [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
 
 
 def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:

@@ -95,4 +95,5 @@ def _is_tuple_of_arrays(value: object) -> bool:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, _DATA) and getattr(value, "ndim", 1) else None
+    is_scalar = getattr(value, "ndim", None) == 0
+    return len(value) if isinstance(value, _DATA) and not is_scalar else None

@@ -129,12 +129,14 @@ class Observer:
         step.tensors = {name: self._layout.describe(parameter) for name, parameter in new.items()}
         step.initial = tensors.digests(new)
         step.optimizer = self._optimizers.setdefault(optimizer, len(self._optimizers))
+        step.joins = self._layout.joins
         step.learning_rates = optimizers.learning_rates(optimizer)
         step.drew = self._draws.take()
         self._draws.start()
         if self._program.record_state:
             step.state = step.state or State()
             step.state.weights = tensors.digests(self._names.parameters())
+            step.state.bystanders = sorted(map(tensors.digest, self._names.bystanders()))
             step.state.optimizer = optimizers.state_digest(optimizer)
 
         self._optimized = {str(self._names.of(parameter)): parameter for parameter in parameters}
