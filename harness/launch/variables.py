@@ -12,7 +12,8 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 def node_variables(setting: Setting, hash_seed: str) -> dict[str, str]:
     """Those that are read when Python starts or torch is imported."""
-    return {"OMP_NUM_THREADS": "1", **os.environ, **setting.env, "PYTHONHASHSEED": hash_seed}
+    defaults = {"OMP_NUM_THREADS": "1", "TORCH_FR_BUFFER_SIZE": "2000"}  # torch 2.9's flight recorder is off without it
+    return {**defaults, **os.environ, **setting.env, "PYTHONHASHSEED": hash_seed}
 
 
 def hash_seed(spec: RunSpec | None, setting: Setting, rank: int = 0) -> str:

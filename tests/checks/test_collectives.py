@@ -108,9 +108,11 @@ def test_every_function_is_checked_to_its_last_element(run):
 
         dist.batch_isend_irecv = lambda steps: batch(sorted(steps, key=lambda step: "recv" in step.op.__name__))
     """
-    findings = run(scenario(**FEW), plant=plant).job.check("collectives").findings
+    ran = run(scenario(**FEW), plant=plant)
+    findings = ran.job.check("collectives").findings
     assert {finding.rank for finding in findings} == {1}
-    assert len(findings) == sum(map(len, FUNCTIONS.values())) - 1  # a barrier has no value
+    without_value = 1 + ran.job.environment["torch"].startswith("2.9.")  # a barrier, and that gloo's all_to_all
+    assert len(findings) == sum(map(len, FUNCTIONS.values())) - without_value
 
 
 def test_faults_of_one_root_of_async_calls_and_of_subgroups(run):

@@ -16,7 +16,8 @@ from harness.rank.channel import Channel
 from harness.rank.observer import tensors
 from harness.workloads import exports
 
-_CHUNK = 1 << 20
+_CPU_CHUNK = 1 << 15  # elements whose float64 copies stay in the cache
+_GPU_CHUNK = 1 << 22
 
 
 class Anchors:
@@ -142,7 +143,8 @@ def _own_part(whole: Tensor, own: Tensor) -> Tensor | None:
 
 def _difference(own: Tensor, reference: Tensor) -> Difference:
     sums = torch.zeros(3, dtype=torch.float64, device=own.device)
-    pairs = zip(_real(own).flatten().split(_CHUNK), reference.flatten().split(_CHUNK), strict=True)
+    chunk = _CPU_CHUNK if own.is_cpu else _GPU_CHUNK
+    pairs = zip(_real(own).flatten().split(chunk), reference.flatten().split(chunk), strict=True)
     for own_chunk, reference_chunk in pairs:
         ours, theirs = own_chunk.double(), reference_chunk.to(own.device, torch.float64)
         sums += torch.stack([vector.dot(vector) for vector in (ours - theirs, theirs, ours)])
