@@ -22,7 +22,9 @@ STAMPS := $(VENV)/installed
 run: $(STAMPS)/run
 	$(BIN)/harness run $(SCENARIO) $(ARGS)
 
+# The tests start many interpreters, which may not be allowed to cache bytecode themselves.
 test: $(STAMPS)/test
+	@$(BIN)/python -m compileall -q harness
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(STAMPS)/lint

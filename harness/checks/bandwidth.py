@@ -67,10 +67,10 @@ class BandwidthOptions(RateOptions):
 def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "one rank sends nothing")
-    backend = runs.setting.backend
+    backend, device = runs.setting.backend, runs.setting.device
     cases = _cases(options, job.world_size)
-    if lacking := [case.call for case in cases if not is_supported(case, backend)]:
-        message = f"{backend} does not support {wording.listing(dict.fromkeys(lacking))} in {options.dtype}"
+    if lacking := [case.call for case in cases if not is_supported(case, backend, device)]:
+        message = f"{backend} does not support {wording.listing(dict.fromkeys(lacking))} in {options.dtype} on {device}"
         return unverified("no_cases", message, "Name another `dtype`, or other `calls`.")
 
     asked = probe_options(cases, job.world_size) | {"warmup": options.warmup, "iterations": options.iterations}

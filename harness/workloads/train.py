@@ -38,9 +38,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(argv)
     device = torch.device("cpu")
     if settings.device == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())  # gloo ranks may share
         torch.cuda.set_device(device)
-    dist.init_process_group(settings.backend, device_id=device if device.type == "cuda" else None)
+    dist.init_process_group(settings.backend, device_id=device if settings.backend == "nccl" else None)
     train(settings, device)
     dist.destroy_process_group()
 

@@ -115,6 +115,12 @@ def test_every_function_is_checked_to_its_last_element(run):
     assert len(findings) == sum(map(len, FUNCTIONS.values())) - without_value
 
 
+def test_gloo_is_not_asked_to_send_cuda_tensors():
+    case = Case("send_recv", "float32", 1)
+    asked = [("gloo", "cpu"), ("gloo", "cuda"), ("nccl", "cuda")]
+    assert [is_supported(case, backend, device) for backend, device in asked] == [True, False, True]
+
+
 def test_faults_of_one_root_of_async_calls_and_of_subgroups(run):
     plant = """
         from backend import after

@@ -81,11 +81,13 @@ def probe_options(cases: Sequence[Case], world_size: int) -> dict[str, Any]:
     }
 
 
-def is_supported(case: Case, backend: str) -> bool:
+def is_supported(case: Case, backend: str, device: str = "cpu") -> bool:
     """By what torch 2.13 offers."""
     floating, is_complex = "float" in case.dtype, "complex" in case.dtype
-    if case.call == "barrier" or (case.call == "send_recv" and backend == "gloo"):
+    if case.call == "barrier":
         return True
+    if case.call == "send_recv" and backend == "gloo":
+        return device == "cpu"
     if case.dtype == "int16":
         return False
     if case.dtype.startswith("float8"):

@@ -12,9 +12,9 @@ from harness.scenario.job import Job
 
 
 def judge_plan(name: str, job: Job, plan: Sequence[Case], runs: Runs) -> Judgement:
-    backend = runs.setting.backend
-    cases = [case for case in plan if is_supported(case, backend)]
-    unsupported = [case for case in plan if not is_supported(case, backend)]
+    backend, device = runs.setting.backend, runs.setting.device
+    cases = [case for case in plan if is_supported(case, backend, device)]
+    unsupported = [case for case in plan if not is_supported(case, backend, device)]
     if not _proves_something(cases):
         return _no_cases(backend, unsupported)
 
