@@ -94,6 +94,24 @@ def test_schedule_that_counts_ranks_fails(train):
     assert (finding.code, finding.step) == ("learning_rate_differs", 2)
 
 
+def test_noise_of_a_gan_s_first_step_spoils_its_second_too(train):
+    parts = {
+        "setup": "maker = DDP(nn.Linear(2, 6))\nsecond = torch.optim.SGD(maker.parameters(), lr=0.1)",
+        "loss": "fake = maker(torch.randn(len(x), 2))\nloss = model(torch.cat([x, fake.detach()])).square().mean()",
+        "after": "second.zero_grad()\nmodel(fake).square().mean().backward()\nsecond.step()",
+    }
+    assert train(["parity"], **FIXED_BATCH, **parts).unverified("parity") == "other_samples"
+
+
+def test_noise_that_is_drawn_once_an_epoch_spoils_the_later_steps_too(train):
+    parts = {
+        "setup": "torch.manual_seed(rank)\nshift = 0",
+        "after": "if step % 4 == 2: shift = torch.randn(3)",
+        "loss": "loss = F.cross_entropy(model(x) + shift, y)",
+    }
+    assert train(["parity"], **parts).unverified("parity") == "random_in_step"
+
+
 def test_own_generator_that_draws_alike_hides_no_fault(train):
     parts = {"setup": "own = np.random.RandomState(0)", "backward": "(loss * own.rand() * world).backward()"}
     assert train(["parity"], **parts).finding("parity").step == 1

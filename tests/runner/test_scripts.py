@@ -157,6 +157,22 @@ def test_torch_compile(train, parts):
     assert (ran.finding("parity").step, ran.finding("parity").tensor[:2]) in ((6, "0."), (6, "2."))
 
 
+def test_odd_objects_of_the_script_do_not_trip_the_observer(train):
+    data = """
+        class Unsized:
+            __slots__ = ()
+            def __len__(self):
+                raise NotImplementedError
+            def __getitem__(self, index):
+                return features[index], labels[index]
+        class Entropy(random.SystemRandom):
+            pass
+        dataset, entropy, sampler = Unsized(), Entropy(), DistributedSampler(features)
+        loader = DataLoader(dataset, 12, sampler=sampler)
+    """
+    train(["parity", "data"], data=data).passed("parity")
+
+
 def test_loader_workers(train):
     data = (
         "sampler = DistributedSampler(features)\n"

@@ -10,7 +10,7 @@ from typing import Any
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
 from harness.checks.parity import findings, limits
-from harness.checks.parity.measure import Measured, measure
+from harness.checks.parity.measure import Measured, measure, spread_obstacles
 from harness.checks.parity.trial import Trial, prepare
 from harness.checks.training import main_spec, observe, require_training
 from harness.scenario.job import Job
@@ -29,6 +29,7 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     trial = prepare(job, runs, main)
     steps = measure(trial)
     base = limits.base_limit(trial)
+    spread_obstacles(steps, base.value)
     limits.set_limits(trial, steps, base)
     judged = [step for step in steps if not step.obstacle or step.error <= step.limit]
     details: dict[str, Any] = {

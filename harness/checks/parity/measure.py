@@ -68,10 +68,26 @@ def measure(trial: Trial) -> list[Measured]:
         step.undecidable = step.undecidable or _rate_obstacle(trial, measured) or _update_obstacle(step)
         if step.wrong_weights and (step.undecidable or not trial.anchoring.store_weights):
             break
-    # Draws ahead of the first forward pass cannot be told from those that built the model.
-    if len(measured) > 1 and (second := measured[1].obstacle) and second.reason == "random_in_step":
-        measured[0].obstacle = measured[0].obstacle or second
     return measured
+
+
+def spread_obstacles(steps: list[Measured], limit: float) -> None:
+    """What spoiled one step may spoil others, in which nothing of it shows."""
+    # Draws ahead of the first forward pass cannot be told from those that built the model.
+    second_round = next((step for step in steps[1:] if step.reference.optimizer == steps[0].reference.optimizer), None)
+    if second_round and second_round.obstacle and second_round.obstacle.reason == "random_in_step":
+        steps[0].obstacle = steps[0].obstacle or second_round.obstacle
+    spoiled: Measured | None = None
+    for step in steps:
+        if step.obstacle and step.error > limit:
+            spoiled = step
+        elif spoiled and spoiled.obstacle and not step.obstacle:
+            # Noise may be kept for later steps, and a GAN's second optimizer reuses the first one's inputs.
+            is_same_round = step.reference.optimizer > spoiled.reference.optimizer
+            if spoiled.obstacle.reason == "random_in_step" or is_same_round:
+                step.obstacle, step.padded = spoiled.obstacle, spoiled.padded
+            else:
+                spoiled = None
 
 
 def errors(differences: Mapping[str, Difference]) -> dict[str, float]:

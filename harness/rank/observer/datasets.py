@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -15,6 +17,12 @@ _SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _DEEPEST = 5
 _ITEMS_READ = 64
 _PARTS_READ = 4096
+
+
+def length(sized: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(sized)
+    return None
 
 
 def shuffles(sampler: object) -> bool:

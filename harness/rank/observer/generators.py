@@ -44,13 +44,13 @@ def _search(variables: Mapping[str, object], seen: set[int], depth: int) -> Iter
             continue
         seen.add(id(value))
         # By type, since a lazy proxy would answer isinstance by loading what it stands for.
-        if issubclass(type(value), _KINDS) and type(value) is not random.SystemRandom:
+        if issubclass(type(value), _KINDS) and not issubclass(type(value), random.SystemRandom):
             yield name, value  # type: ignore[misc]
         elif depth < _DEEPEST and issubclass(type(value), torch.nn.Module):
             for module in value.modules():  # type: ignore[attr-defined]
                 yield from _search(vars(module), seen, _DEEPEST)
-        elif depth < _DEEPEST and _is_the_scripts(value):
-            yield from _search(getattr(value, "__dict__", {}), seen, depth + 1)
+        elif depth < _DEEPEST and type(value).__dictoffset__ and _is_the_scripts(value):
+            yield from _search(vars(value), seen, depth + 1)
 
 
 def _is_the_scripts(value: object) -> bool:

@@ -4,7 +4,7 @@ import numbers
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -142,12 +142,12 @@ class Loaders:
         known, key = (self._sources, dataset) if hasattr(dataset, "__weakref__") else (self._lists, id(dataset))
         if key not in known:
             sketch = shares.sketch(dataset, sampler) if self._sketches and not self._trained_sources else []
-            source = _Source(datasets.fingerprint(dataset), _length(dataset), sketch)
+            source = _Source(datasets.fingerprint(dataset), datasets.length(dataset), sketch)
             known[key] = source, None if key is dataset else dataset
         mapped = not isinstance(dataset, IterableDataset) and getattr(iterator, "_in_order", True)
         self._passes[iterator] = _Pass(
             known[key][0],
-            _length(sampler),
+            datasets.length(sampler),
             datasets.shuffles(sampler),
             datasets.draws_with_replacement(sampler),
             mapped,
@@ -191,9 +191,3 @@ class Loaders:
             with_gradients=torch.is_grad_enabled(),
         )
         self._waiting.append(fetched)
-
-
-def _length(sized: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
-        return len(sized)
-    return None

@@ -36,7 +36,7 @@ def _share(batch_sampler: Any) -> Iterable[int] | None:
     if type(sampler) is DistributedSampler:
         return sampler
     if type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement):
-        return range(len(sampler)) if len(sampler) == len(sampler.data_source) else None
+        return range(len(sampler)) if len(sampler) == datasets.length(sampler.data_source) else None
     return None
 
 
@@ -45,12 +45,12 @@ def _items(dataset: Any) -> list[int] | None:
     if type(dataset) is Subset:
         whole = _items(dataset.dataset)
         return whole and [whole[index] for index in dataset.indices]
-    if not hasattr(dataset, "__len__") or not 0 < len(dataset) <= _MOST_ITEMS:
+    if not 0 < (datasets.length(dataset) or 0) <= _MOST_ITEMS:
         return None
     attributes = [dataset] if isinstance(dataset, _DATA) else list(getattr(dataset, "__dict__", {}).values())
     attributes = [part for value in attributes for part in (value if _is_tuple_of_arrays(value) else [value])]
-    columns = [value for value in attributes if _length(value) == len(dataset)]
-    settings = [value for value in attributes if _length(value) != len(dataset) and not callable(value)]
+    columns = [value for value in attributes if _rows_in(value) == len(dataset)]
+    settings = [value for value in attributes if _rows_in(value) != len(dataset) and not callable(value)]
     # An open file, say, may hold other samples under the same keys.
     if not columns or not all(value is None or isinstance(value, (*_PLAIN, *_DATA, dict)) for value in settings):
         return None
@@ -94,6 +94,6 @@ def _is_tuple_of_arrays(value: object) -> bool:
     return type(value) is tuple and len(value) < 16 and all(isinstance(part, Tensor | np.ndarray) for part in value)
 
 
-def _length(value: Any) -> int | None:
+def _rows_in(value: Any) -> int | None:
     is_scalar = getattr(value, "ndim", None) == 0
     return len(value) if isinstance(value, _DATA) and not is_scalar else None
