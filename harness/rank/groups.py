@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from harness.evidence.assignment import Assignment
 from harness.evidence.run import Joined
 from harness.rank.channel import Channel
 from harness.rank.patching import Function, wrap
+from harness.rank.resolver import without_dns
 
 _OWN_PROCESSES = (
     "own_processes",
@@ -33,6 +34,7 @@ class Groups:
     def install(self) -> None:
         wrap((dist, c10d), "init_process_group", self._init)
         wrap((dist, c10d), "destroy_process_group", self._destroy)
+        wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", self._connect)
         spawn = sys.modules["torch.multiprocessing.spawn"]
         wrap((torch.multiprocessing, spawn), "start_processes", lambda *_, **__: self._channel.give_up(*_OWN_PROCESSES))
 
@@ -78,6 +80,11 @@ class Groups:
             call["init_method"] = "env://"
         init(*bound.args, **bound.kwargs)
         self._notice()
+
+    def _connect(self, connect: Function, host: str, *args: Any, **kwargs: Any) -> Any:
+        is_numeric = host == self._assignment.variables["MASTER_ADDR"]
+        with without_dns() if is_numeric else nullcontext():
+            return connect(host, *args, **kwargs)
 
     def _destroy(self, destroy: Function, *args: Any, **kwargs: Any) -> None:
         self._notice()

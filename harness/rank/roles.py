@@ -16,6 +16,7 @@ from harness.evidence import run
 from harness.evidence.assignment import Assignment
 from harness.evidence.record import Record
 from harness.rank import main
+from harness.rank.resolver import without_dns
 
 # What nearly every run imports. None of them starts a thread or CUDA.
 _PRELOADED = (
@@ -52,6 +53,7 @@ def play(role: str, payload: str, *handles: Connection) -> None:
         _describe_hardware(*descriptors)
 
 
+@without_dns()
 def _host_store(listener: int) -> None:
     parent = os.getppid()
     with socket.socket(fileno=os.dup(listener)) as bound:

@@ -47,6 +47,7 @@ def test_a_user_s_faulty_script_fails_and_the_results_are_theirs(compose, clone)
     assert json.loads((results / "latest/mine/rank-1.json").read_text())["status"] == "fail"
     log = (results / "latest/mine/logs/rank-0.log").read_text()
     assert f"{OWNER[0]} harness True" in log
+    assert "hostname of the client socket" not in log  # what torch says after it has waited for DNS in vain
     assert all(f"Cap{kind}:\t0000000000000000" in log for kind in ("Eff", "Bnd"))
 
 
