@@ -1,5 +1,6 @@
 """What `all_reduce` and `replicas` do on `mlp`, by hand. Give a world size for mp.spawn, or start it with torchrun."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -34,12 +35,13 @@ def work(rank: int, world_size: int, meeting: str) -> None:
     check_all_reduce(rank, world_size)
     register_optimizer_step_post_hook(check_replicas)
     train.train(train.parse(["mlp"]), torch.device("cpu"))
-    dist.barrier()
-    os._exit(0)  # without the interpreter's slow teardown, as the harness's ranks end
+    gc.collect()  # DDP must not outlive its process group
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
         work(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://")
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(work, (int(sys.argv[1]), f"file://{folder}/store"), nprocs=int(sys.argv[1]))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            mp.spawn(work, (int(sys.argv[1]), f"file://{folder}/store"), nprocs=int(sys.argv[1]))
