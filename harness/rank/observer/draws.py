@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-import xxhash
 
 from harness.rank.observer import generators, tensors
 
@@ -20,11 +19,10 @@ class Draws:
         self._depth = 0
 
     def states(self) -> dict[str, int]:
-        _, key, *position = np.random.get_state()
         states = {
             "torch": tensors.digest(torch.get_rng_state()),
-            "numpy": xxhash.xxh3_64_intdigest(np.asarray(key).tobytes() + repr(position).encode()),
-            "python": xxhash.xxh3_64_intdigest(repr(random.getstate()).encode()),
+            "numpy": generators.digest(np.random.get_state(legacy=False)),
+            "python": generators.digest(random.getstate()),
         }
         if self._device.type == "cuda":
             states["cuda"] = tensors.digest(torch.cuda.get_rng_state(self._device))

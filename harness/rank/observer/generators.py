@@ -34,8 +34,8 @@ def state(generator: Generator) -> int:
     if isinstance(generator, torch.Generator):
         return tensors.digest(generator.get_state())
     if isinstance(generator, np.random.Generator):
-        return _digest(generator.bit_generator.state)
-    return _digest(generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False))
+        return digest(generator.bit_generator.state)
+    return digest(generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False))
 
 
 def _search(variables: Mapping[str, object], seen: set[int], depth: int) -> Iterator[tuple[str, Generator]]:
@@ -58,8 +58,8 @@ def _is_the_scripts(value: object) -> bool:
     return type(module) is ModuleType and is_users(vars(module).get("__file__") or "<built in>")
 
 
-def _digest(value: object) -> int:
+def digest(value: object) -> int:
     """numpy's repr cuts a long array short, so arrays go in as bytes."""
     if isinstance(value, dict):
-        value = [_digest(part) for part in value.values()]
+        value = [digest(part) for part in value.values()]
     return xxhash.xxh3_64_intdigest(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
