@@ -58,7 +58,8 @@ def training(
 
 
 def main_spec(job: Job, setting: Setting) -> RunSpec:
-    return RunSpec(name=MAIN, world_size=job.world_size, program=training(job, setting, faults=list(job.faults)))
+    program = training(job, setting, faults=list(job.faults), sketch_shares="data" in job.checks)
+    return RunSpec(name=MAIN, world_size=job.world_size, program=program)
 
 
 def observe(runs: Runs, spec: RunSpec) -> Run:

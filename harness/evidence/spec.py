@@ -65,6 +65,7 @@ class Training(Record):
     record_state: bool = False  # digests of the optimizer and of random generators, before each step
     trace_nonfinite: bool = False  # look at gradients before they are reduced
     count_flops: bool = False
+    sketch_shares: bool = False  # hash the whole dataset, which takes seconds if it is large
 
 
 class RunSpec(Record):

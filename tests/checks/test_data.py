@@ -133,6 +133,13 @@ def test_shares_of_a_large_dataset_raise_no_false_alarm(train, dataset, sampler)
     train(["data"], **loaded(LARGE.format(dataset, sampler))).passed("data")
 
 
+def test_only_data_has_the_whole_dataset_read(train):
+    tripwire = "type('Name', (str,), {'__repr__': lambda _: 1 / 0})('25000.png')"
+    parts = loaded(LARGE.format(f"Files([*names[:25_000], {tripwire}, *names[25_001:]])", SPLIT))
+    train(["replicas"], **parts).passed("replicas")
+    assert "ZeroDivisionError" in train(["data"], **parts).job.check("data").message
+
+
 def test_workers_that_each_read_the_whole_stream_fail(train):
     stream = STREAM.replace("12)", "6, num_workers=2)")
     finding = train(["data"], **loaded(stream.format("rank::world"))).finding("data")

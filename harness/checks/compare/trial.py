@@ -12,7 +12,9 @@ from harness.scenario.job import BuiltIn, Job, Workload
 class Trial:
     def __init__(self, job: Job, other: Workload, runs: Runs) -> None:
         is_unsplit = isinstance(other, BuiltIn) and other.strategy == "ddp"
-        against = training(replace(job, model_parallel_size=1) if is_unsplit else job, runs.setting, other)
+        layout = replace(job, model_parallel_size=1) if is_unsplit else job
+        # Observed as the main run is, so that both peaks hold the same memory of the harness's.
+        against = training(layout, runs.setting, other, sketch_shares="data" in job.checks)
         self._specs = main_spec(job, runs.setting), RunSpec(name="against", world_size=job.world_size, program=against)
         self._runs = runs
         self.name = f"the other {other}" if str(other) == str(job.workload) else str(other)

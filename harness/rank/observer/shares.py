@@ -1,13 +1,13 @@
 """A sample of what a rank is due to train on in an epoch. In a large dataset, a few steps would show no overlap."""
 
-import heapq
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, Subset
 
@@ -20,14 +20,23 @@ _DISTINCT = 0.99  # items with less variety could be equal by chance
 _PLAIN = (str, bytes, int, float, os.PathLike, np.generic)
 _DATA = (list, tuple, Tensor, np.ndarray)
 
+Digests = NDArray[np.uint64]
+
 
 def sketch(dataset: object, batch_sampler: object) -> list[int]:
     """The smallest digests of the share's samples, so that ranks pick the same ones. Empty if that cannot be told."""
     share = _share(batch_sampler)
     items = _items(dataset) if share is not None else None
-    if share is None or not items or len(set(items)) < _DISTINCT * len(items):
+    if share is None or items is None or len(_distinct(items)) < _DISTINCT * len(items):
         return []
-    return heapq.nsmallest(_SKETCH_SIZE, {items[index] for index in share if index < len(items)})
+    indices = np.fromiter(share, np.int64)
+    return [int(digest) for digest in _distinct(items[indices[indices < len(items)]])[:_SKETCH_SIZE]]
+
+
+def _distinct(digests: Digests) -> Digests:
+    """In ascending order. np.unique takes several times the memory, which would count in the script's peak."""
+    ordered = np.sort(digests)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
 def _share(batch_sampler: Any) -> Iterable[int] | None:
@@ -40,11 +49,11 @@ def _share(batch_sampler: Any) -> Iterable[int] | None:
     return None
 
 
-def _items(dataset: Any) -> list[int] | None:
+def _items(dataset: Any) -> Digests | None:
     """A digest for each sample, from the lists and arrays that are as long as the dataset, and from its settings."""
     if type(dataset) is Subset:
         whole = _items(dataset.dataset)
-        return whole and [whole[index] for index in dataset.indices]
+        return None if whole is None else whole[np.fromiter(dataset.indices, np.int64)]
     if not 0 < (datasets.length(dataset) or 0) <= _MOST_ITEMS:
         return None
     attributes = [dataset] if isinstance(dataset, _DATA) else list(getattr(dataset, "__dict__", {}).values())
@@ -54,23 +63,23 @@ def _items(dataset: Any) -> list[int] | None:
     # An open file, say, may hold other samples under the same keys.
     if not columns or not all(value is None or isinstance(value, (*_PLAIN, *_DATA, dict)) for value in settings):
         return None
-    items = [datasets.fingerprint([b"", *settings]) or 0] * len(dataset)
+    items = np.full(len(dataset), datasets.fingerprint([b"", *settings]) or 0, np.uint64)
     for column in columns:
         if (rows := _rows(column)) is None:
             return None
-        items = [xxhash.xxh3_64_intdigest(row, seed) for row, seed in zip(rows, items, strict=True)]
+        items = np.fromiter(map(xxhash.xxh3_64_intdigest, rows, map(int, items)), np.uint64, len(items))
     return items
 
 
-def _rows(column: Any) -> Sequence[Any] | None:
+def _rows(column: Any) -> Iterable[Any] | None:
     """The bytes of each."""
     if isinstance(column, list | tuple):
-        return [_as_bytes(item) for item in column] if _is_readable(column[0]) else None
+        return map(_as_bytes, column) if _is_readable(column[0]) else None
     if isinstance(column, Tensor):
         fits = column.layout == torch.strided and 0 < column.nbytes <= _MOST_BYTES
-        return list(tensors.raw(column).reshape(len(column), -1)) if fits else None
+        return tensors.raw(column).reshape(len(column), -1) if fits else None
     fits = not column.dtype.hasobject and 0 < column.nbytes <= _MOST_BYTES
-    return list(np.frombuffer(column.tobytes(), np.uint8).reshape(len(column), -1)) if fits else None
+    return np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8) if fits else None
 
 
 def _as_bytes(item: object) -> bytes:

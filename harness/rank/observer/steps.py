@@ -51,12 +51,12 @@ class Observer:
         self._optimizers = WeakIdKeyDictionary()
         self._collectives = self._collectives_before_update = self._flops = 0
 
-        anchoring, is_rerun = program.anchoring, program.swap_hash_seeds
+        anchoring = program.anchoring
         self._clock = clock = Clock(device, channel)
         self._names = Names()
         self._layout = Layout(assignment.rank, program.model_group_size)
         self._draws = Draws(device, enabled=bool(anchoring or program.record_state))
-        self._loaders = Loaders(clock, self._traits, self._draws.ignored, sketches=not (anchoring or is_rerun))
+        self._loaders = Loaders(clock, self._traits, self._draws.ignored, sketches=program.sketch_shares)
         self._forwards = Forwards(clock, self._loaders, self._before_forward, detailed=bool(anchoring))
         self._early = EarlyGradients(clock)
         self._faults = Faults(assignment, program.faults, channel)
