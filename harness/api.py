@@ -58,7 +58,7 @@ class Results:
     def __repr__(self) -> str:
         """The verdict and all that did not pass, since a notebook shows this."""
         problems = [
-            f"{problem.status.upper()} {problem.title} in {problem.jobs}: {problem.as_text()}".replace("\n", "\n     ")
+            f"{problem.label.upper()} {problem.title} in {problem.jobs}: {problem.as_text()}".replace("\n", "\n     ")
             for problem in outline.problems(self.summary)
         ]
         verdict = f"{outline.verdict_word(self.summary).upper()}  {outline.totals(self.summary)}"
@@ -75,6 +75,8 @@ def run(
     out: str | os.PathLike[str] | None = None,
     launcher: Literal["local", "docker"] = "local",
     baseline: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    accept: str | Sequence[str] = (),
 ) -> Results:
     """Runs a scenario file, a folder of them, a dict with a scenario's keys, or a list of those.
 
@@ -88,6 +90,8 @@ def run(
         overrides=_as_options({} if overrides is None else overrides),
         only=[jobs] if isinstance(jobs, str) else jobs,
         checks=split_names([checks] if isinstance(checks, str) else checks),
+        strict=strict,
+        accept=[accept] if isinstance(accept, str) else accept,
     )
     earlier = None if baseline is None else Path(baseline)
     with open_launcher(launcher) as opened:

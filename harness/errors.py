@@ -14,15 +14,19 @@ class UsageError(HarnessError):
 
 
 class Unverified(HarnessError):
-    """A check applies but cannot be decided here, for example without a GPU."""
+    """A check applies but cannot be decided here, for example without a GPU.
+
+    `retry` holds the command-line options with which it would get further.
+    """
 
     exit_code = 3
 
-    def __init__(self, reason: str, message: str, hint: str | None = None) -> None:
+    def __init__(self, reason: str, message: str, hint: str | None = None, retry: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.reason = reason
         self.message = message
         self.hint = hint
+        self.retry = retry
 
 
 class Interrupted(BaseException):

@@ -49,6 +49,7 @@ class Judgement:
     rank_series: dict[int, dict[str, list[Any]]] = field(default_factory=dict)
     # Ranks whose own evidence is whole and right, although the check failed on others.
     cleared_ranks: frozenset[int] = frozenset()
+    retry: tuple[str, ...] = ()  # command-line options with which the check would get further
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Definition(Generic[OptionsT]):
 
 
 def passed(message: str, **details: Any) -> Judgement:
-    """The message says what was covered, and what went unseen."""
+    """The message says what was covered, and what went unseen. Its `findings` are warnings."""
     return Judgement("pass", message, **details)
 
 
@@ -75,6 +76,10 @@ def skipped(reason: str, message: str) -> Judgement:
 def unverified(reason: str, message: str, hint: str | None = None, **details: Any) -> Judgement:
     findings = [Finding(code=reason, message=message, hint=hint)] if hint else []
     return Judgement("unverified", message, reason, findings, **details)
+
+
+def undecided(obstacle: Unverified, **details: Any) -> Judgement:
+    return unverified(obstacle.reason, obstacle.message, obstacle.hint, retry=obstacle.retry, **details)
 
 
 def probe(job: Job, name: str, function: str, options: Mapping[str, Any] | None = None) -> RunSpec:

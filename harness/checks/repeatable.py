@@ -72,7 +72,7 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, parting: Parting) ->
             hint = f"These ops have no deterministic implementation: {wording.listing(warned)}."
         elif runs.setting.device == "cuda" and not _setting(one, "deterministic_algorithms"):
             hint = "CUDA kernels may round differently on each run. Add --set determinism=strict."
-            return unverified("determinism_off", message, hint)
+            return unverified("determinism_off", message, hint, retry=("--set", "determinism=strict"))
     if not unseeded and _follows_hash_seed(job, runs, first, parting):
         hint = (
             "The result follows Python's string hash seed: a run with the same one is identical.\n"

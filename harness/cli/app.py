@@ -49,6 +49,13 @@ Overrides = Annotated[
 Jobs = Annotated[list[str] | None, Option("--job", metavar="NAME", help="Only this job. May be repeated.")]
 Checks = Annotated[list[str] | None, Option("--checks", metavar="A,B", help="Only these checks, and liveness.")]
 Baseline = Annotated[Path | None, Option("--baseline", metavar="DIR", help="Earlier results to compare with.")]
+Strict = Annotated[bool, Option("--strict", help="Let warnings fail.")]
+Accept = Annotated[
+    list[str] | None,
+    Option(
+        "--accept", metavar="CHECK:CODE", help="This finding, or reason for unverified, is intended. May be repeated."
+    ),
+]
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -112,13 +119,23 @@ def run(
     checks: Checks = None,
     launcher: Annotated[Launcher, Option(case_sensitive=False, help="What starts the nodes.")] = Launcher.local,
     baseline: Baseline = None,
+    strict: Strict = False,
+    accept: Accept = None,
 ) -> None:
     """Run scenarios. `run` may be left out before a path."""
     from harness.checks import CATALOG
     from harness.cli.running import check_names, execute
     from harness.scenario import load_jobs
 
-    found = load_jobs(scenarios, CATALOG, overrides=overrides or (), only=jobs or (), checks=check_names(checks))
+    found = load_jobs(
+        scenarios,
+        CATALOG,
+        overrides=overrides or (),
+        only=jobs or (),
+        checks=check_names(checks),
+        strict=strict,
+        accept=accept or (),
+    )
     raise typer.Exit(execute(found, out, launcher.value, baseline))
 
 
@@ -135,6 +152,8 @@ def check(
     overrides: Overrides = None,
     jobs: Jobs = None,
     baseline: Baseline = None,
+    strict: Strict = False,
+    accept: Accept = None,
 ) -> None:
     """Check a training script, with no YAML.
 
@@ -156,6 +175,8 @@ def check(
         timeout=timeout,
         overrides=overrides or (),
         only=jobs or (),
+        strict=strict,
+        accept=accept or (),
     )
     raise typer.Exit(execute(found, out, Launcher.local.value, baseline))
 

@@ -62,6 +62,7 @@ class Ended(Record):
     message: str = ""
     reason: str | None = None  # for 'unable': the harness cannot do its part here
     hint: str | None = None
+    retry: tuple[str, ...] = ()
     position: Position | None = None
     final_weights: dict[str, int] = {}
     peak_memory: int | None = None  # bytes: CUDA's allocator peak, or resident memory

@@ -35,7 +35,8 @@ class LocalLauncher:
 def refuse_container_job(job: Job) -> None:
     if job.image or any(fault.kind in NODE_FAULTS for fault in job.faults):
         needs = f"the image {job.image}" if job.image else "its node faults"
-        raise Unverified("needs_docker", f"this job needs containers for {needs}", "Add --launcher docker.")
+        message = f"this job needs containers for {needs}"
+        raise Unverified("needs_docker", message, "Add --launcher docker.", retry=("--launcher", "docker"))
 
 
 class _LocalFleet:

@@ -17,13 +17,22 @@ _MARK = "ranks"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("harness", "distributed PyTorch validation").addoption(
+    group = parser.getgroup("harness", "distributed PyTorch validation")
+    group.addoption(
         _OPTION,
         action="append",
         default=[],
         dest="harness_scenarios",
         metavar="PATH",
         help="Run each job of this scenario file or folder as a test. May be repeated.",
+    )
+    group.addoption("--harness-strict", action="store_true", help="Let the warnings of scenarios fail their tests.")
+    group.addoption(
+        "--harness-accept",
+        action="append",
+        default=[],
+        metavar="CHECK:CODE",
+        help="This finding of a scenario, or reason for unverified, is intended. May be repeated.",
     )
 
 

@@ -20,6 +20,10 @@ from harness.scenario.sources import SUFFIXES, scenario_files
 _FILES = pytest.StashKey[set[Path]]()
 
 
+class HarnessWarning(UserWarning):
+    """A warning of a check, or something that `accept` names."""
+
+
 def collect(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     """Only what was named is a scenario: other YAML files lie among tests too."""
     # A shell turns `--scenarios *.yaml` into one value and many paths.
@@ -39,8 +43,11 @@ def find(config: pytest.Config, paths: list[str]) -> None:
 
 class ScenarioFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
+        option = self.config.option
         try:
-            jobs = load_jobs([os.path.relpath(self.path)], CATALOG)
+            jobs = load_jobs(
+                [os.path.relpath(self.path)], CATALOG, strict=option.harness_strict, accept=option.harness_accept
+            )
         except UsageError as error:
             raise self.CollectError(str(error)) from None
         for job in jobs:
@@ -61,6 +68,9 @@ class JobItem(pytest.Item):
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         pass_signal_on(results.summary)
         self.user_properties.append(("harness_results", str(results.folder)))
+        for problem in outline.problems(results.summary):
+            if problem.label in ("warning", "accepted"):
+                self.warn(HarnessWarning(f"{problem.label.upper()} {problem.title}: {problem.as_text()}"))
         if not results:
             pytest.fail(repr(results), pytrace=False)
         if results.status != "pass":

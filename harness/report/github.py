@@ -32,7 +32,7 @@ def publish(summary: Summary, folder: Path) -> None:
         warnings.append(_command("warning", failure, title="harness"))
     for problem in outline.problems(summary):
         level, commands = ("warning", warnings) if problem.is_accepted else ("error", errors)
-        title = f"{problem.status.upper()} {problem.title} in {problem.jobs}"
+        title = f"{problem.label.upper()} {problem.title} in {problem.jobs}"
         commands.append(_command(level, problem.as_text(), **_place(problem), title=title))
     for level, commands in (("error", errors), ("warning", warnings)):
         if len(commands) > _PER_STEP:

@@ -36,6 +36,7 @@ def _add_suite(root: Element, job: JobResult, folder: Path) -> None:
     problems = {id(problem.check): problem for problem in outline.problems_of(job)}
     if of_the_job := problems.get(id(None)):
         _add_problem(_add(suite, "testcase", classname=job.name, name="job"), of_the_job)
+    warnings = outline.warnings_of(job)
     for check in job.checks:
         case = _add(suite, "testcase", classname=job.name, name=check.name)
         if problem := problems.get(id(check)):
@@ -46,13 +47,20 @@ def _add_suite(root: Element, job: JobResult, folder: Path) -> None:
             _add(case, "system-out", check.message)
         else:
             _add(case, "skipped", message=check.message)
+        _add_warnings(case, [warning for warning in warnings if warning.title == check.name])
     if problems and (tails := logs.tails(folder, job)):
         _add(suite, "system-out", "\n\n".join(f"--- rank {tail.rank} ---\n{tail.text}" for tail in tails))
+    _add_warnings(suite, [warning for warning in warnings if warning.check is None])
+
+
+def _add_warnings(parent: Element, warnings: list[outline.Problem]) -> None:
+    if warnings:
+        _add(parent, "system-err", "\n".join(f"{warning.label.upper()} {warning.as_text()}" for warning in warnings))
 
 
 def _add_problem(case: Element, problem: outline.Problem) -> None:
     if problem.is_accepted:
-        _add(case, "skipped", message=f"{problem.status}: {problem.headline}")
+        _add(case, "skipped", message=f"{problem.label}: {problem.coded_headline}")
         return
     tag = "failure" if problem.status == "fail" else "error"
     kind = problem.check.reason if problem.status == "fail" and problem.check else None

@@ -14,7 +14,7 @@ _FEW_JOBS = 3
 _PROBLEMS_SHOWN = 30
 # An underscore inside a word marks nothing up. The last two keep addresses from becoming links.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
-_ICONS = {"pass": "✅", "expected": "✅", "fail": "❌", "error": "💥", "skip": "⏭️"}
+_ICONS = {"pass": "✅", "expected": "✅", "accepted": "☑️", "fail": "❌", "error": "💥", "skip": "⏭️"}
 
 
 def render(summary: Summary, byte_limit: int = BYTE_LIMIT) -> str:
@@ -35,7 +35,7 @@ def _pieces(summary: Summary) -> Iterator[str]:
         yield f"\n{_fenced(outline.shown(summary.message))}"
     problems = outline.problems(summary)
     for problem in problems[:_PROBLEMS_SHOWN]:
-        title = f"{problem.status.upper()} {_escaped(problem.title)} in {_escaped(problem.jobs)}"
+        title = f"{problem.label.upper()} {_escaped(problem.title)} in {_escaped(problem.jobs)}"
         yield f"\n### {title}\n\n{_fenced(problem.as_text())}"
     if len(problems) > _PROBLEMS_SHOWN:
         yield f"\n`report.html` has {wording.count(len(problems) - _PROBLEMS_SHOWN, 'more problem')}.\n"

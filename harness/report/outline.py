@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness import wording
 from harness.report.text import duration, one_line, printable, shortened
@@ -13,9 +13,11 @@ PAST_TENSE = {
     "error": "ended in an error",
     "unverified": "unverified",
     "pass": "passed",
+    "accepted": "accepted",
     "expected": "failed as expected",
     "skip": "skipped",
 }
+_GRAVEST_FIRST = ("fail", "error", "unverified", "warning", "accepted")
 _FINDINGS_SHOWN = 3
 _STACK_LINES = 14
 _LINE_LENGTH = 2000
@@ -24,7 +26,7 @@ _MESSAGE_LINES = 30
 
 @dataclass
 class Problem:
-    """Something that did not pass: a check, or a job for a reason of its own."""
+    """A check or a job that did not pass, or a warning."""
 
     job: JobResult
     check: Check | None
@@ -34,6 +36,24 @@ class Problem:
     stack: str = ""
     same_for: list[str] = field(default_factory=list)  # other checks of this job
     same_in: list[str] = field(default_factory=list)  # other jobs
+    is_warning: bool = False
+
+    @property
+    def label(self) -> str:
+        """The status, `warning` or `accepted`."""
+        if self.check and self.check.accepted:
+            return "accepted"
+        return "warning" if self.is_warning else self.status
+
+    @property
+    def code(self) -> str:
+        """As `--accept` takes it."""
+        is_acceptable = self.check and self.check.reason and self.status != "error"
+        return one_line(f"{self.check.name}:{self.check.reason}") if self.check and is_acceptable else ""
+
+    @property
+    def coded_headline(self) -> str:
+        return f"{self.headline} [{self.code}]" if self.code else self.headline
 
     @property
     def title(self) -> str:
@@ -54,16 +74,24 @@ class Problem:
     @property
     def is_accepted(self) -> bool:
         """It does not count against the exit code."""
+        if self.label in ("warning", "accepted"):
+            return True
         return self.job.status == "pass" or (self.status == "unverified" and self.job.allow_unverified)
 
     def as_text(self) -> str:
-        parts = [self.headline, *self.details, self.stack, f"Rerun: {self.rerun}" if self.rerun else ""]
+        parts = [self.coded_headline, *self.details, self.stack, f"Rerun: {self.rerun}" if self.rerun else ""]
         return "\n".join(filter(None, parts))
 
 
 def outcome(check: Check) -> str:
-    """The status, or `expected` for a failure that the scenario asks for."""
-    return "expected" if check.expected_failure else check.status
+    """The status, `expected` for a failure that the scenario asks for, or `accepted`."""
+    return "expected" if check.expected_failure else "accepted" if check.accepted else check.status
+
+
+def badge_of(check: Check) -> str:
+    """For a grid, where a pass with a warning must stand out."""
+    warned = check.status == "pass" and any(not finding.accepted for finding in check.warnings)
+    return "warning" if warned else outcome(check)
 
 
 def tally(outcomes: Iterable[str]) -> str:
@@ -86,7 +114,10 @@ def early_end(summary: Summary) -> str | None:
 def totals(summary: Summary) -> str:
     """'3 jobs: 1 failed, 2 passed (4.1 s, exit code 1)'; for a single job, its checks."""
     allowed = ", which allow_unverified accepts" if summary.exit_code == 0 and summary.status == "unverified" else ""
-    return f"{_counts(summary)}{allowed} ({duration(summary.seconds)}, exit code {summary.exit_code})"
+    warned = [finding for job in summary.jobs for check in job.checks for finding in check.warnings]
+    number = sum(not finding.accepted for finding in warned)
+    warnings = f"; {wording.count(number, 'warning')}" if number else ""
+    return f"{_counts(summary)}{allowed}{warnings} ({duration(summary.seconds)}, exit code {summary.exit_code})"
 
 
 def gravest_first(jobs: Iterable[JobResult]) -> list[JobResult]:
@@ -114,10 +145,12 @@ def checks_in_brief(job: JobResult) -> str:
     """Names what did not pass, and counts the rest."""
     parts = [
         f"{wording.listing(names)} {PAST_TENSE[word]}"
-        for word in ("fail", "error", "unverified", "expected")
+        for word in ("fail", "error", "unverified", "expected", "accepted")
         if (names := [check.name for check in job.checks if outcome(check) == word])
     ]
     parts.append(tally(word for word in map(outcome, job.checks) if word in ("pass", "skip")))
+    if warned := [check.name for check in job.checks if any(not finding.accepted for finding in check.warnings)]:
+        parts.append(f"{wording.listing(warned)} warned")
     return "; ".join(filter(None, parts)) or job.message
 
 
@@ -125,31 +158,31 @@ def problems(summary: Summary) -> list[Problem]:
     """The gravest first. One that recurs word for word in other jobs is given once, and names them."""
     distinct: dict[tuple[object, ...], Problem] = {}
     for job in summary.jobs:
-        for problem in _told_once(problems_of(job)):
-            key = (problem.status, problem.is_accepted, problem.title, problem.headline, *problem.details)
+        for problem in _told_once([*problems_of(job), *warnings_of(job)]):
+            key = (problem.label, problem.is_accepted, problem.title, problem.headline, *problem.details)
             if distinct.setdefault(key, problem) is not problem:
                 distinct[key].same_in.append(job.name)
-    return sorted(distinct.values(), key=lambda problem: list(PAST_TENSE).index(problem.status))
+    return sorted(distinct.values(), key=lambda problem: _GRAVEST_FIRST.index(problem.label))
 
 
 def _told_once(of_a_job: list[Problem]) -> list[Problem]:
     """One obstacle, such as a missing GPU, stops all the job's checks with the same words."""
     distinct: dict[tuple[object, ...], Problem] = {}
     for problem in of_a_job:
-        key = (problem.status, problem.check is None, problem.headline, *problem.details)
+        key = (problem.label, problem.check is None, problem.headline, *problem.details)
         if distinct.setdefault(key, problem) is not problem:
             distinct[key].same_for.append(problem.title)
     return list(distinct.values())
 
 
 def problems_of(job: JobResult) -> list[Problem]:
-    found = [explain(job, check) for check in job.checks if outcome(check) in ("fail", "error", "unverified")]
+    found = [explain(job, check) for check in job.checks if outcome(check) in _GRAVEST_FIRST]
     # Checks that a crash or a hang cut short say nothing beside the crash itself.
     causes = [problem for problem in found if problem.check and problem.check.reason != "run_incomplete"]
     found = [problem for problem in found if problem.status != "unverified" or problem in causes]
     if job.status == "pass":
         return found
-    explained = any(problem.status == job.status for problem in found)
+    explained = any(problem.label == job.status for problem in found)
     repeated = any(job.message == check.message for check in job.checks)
     if job.status != "skip" and (not explained or (job.message and not repeated)):
         headline, *details = _lines(job.message or checks_in_brief(job) or "no check ran")
@@ -157,16 +190,43 @@ def problems_of(job: JobResult) -> list[Problem]:
     return found
 
 
+def warnings_of(job: JobResult) -> list[Problem]:
+    """Each warning that `explain` leaves out, and the entries of `accept` that matched nothing."""
+    found = []
+    for check in job.checks:
+        for finding in check.warnings:
+            if finding not in _own_findings(check):
+                facts = {"reason": finding.code, "message": finding.message, "accepted": finding.accepted}
+                alone = check.model_copy(update={**facts, "status": "fail", "findings": [finding], "rerun": None})
+                found.append(replace(explain(job, alone), status="pass", is_warning=True))
+    if job.unused_accepts:
+        headline = one_line(f"`accept` names {wording.listing(job.unused_accepts, 20)}, which matched nothing")
+        hint = "Remove it if the cause is mended. Otherwise copy the code from the brackets after the finding."
+        found.append(Problem(job, None, "pass", headline, [hint], is_warning=True))
+    return found
+
+
+def _own_findings(check: Check) -> list[Finding]:
+    """Those that give the check its status. Under `strict`, a warning may."""
+    return [
+        finding
+        for finding in check.findings
+        if finding.severity == "error" or (check.status == "fail" and finding.code == check.reason)
+    ]
+
+
 def explain(job: JobResult, check: Check) -> Problem:
     """The check's message, what its first findings add to that, and their hints."""
-    first = check.findings[:_FINDINGS_SHOWN]
+    findings = _own_findings(check)
+    first = findings[:_FINDINGS_SHOWN]
     lines = _lines(check.message)
     for finding in first:
-        lines += _new(_lines(finding.message), lines)
+        note = f" [{check.name}:{finding.code}{', accepted' * finding.accepted}]"
+        lines += _new(_lines(finding.message + note * (finding.code != check.reason)), lines)
         if finding.location:
             lines += [f"At {location}" for location in _new(_lines(finding.location), lines)]
-    if len(check.findings) > len(first):
-        lines.append(f"The results hold {wording.count(len(check.findings) - len(first), 'more finding')}.")
+    if len(findings) > len(first):
+        lines.append(f"The results hold {wording.count(len(findings) - len(first), 'more finding')}.")
     for finding in first:
         lines += _new(_lines(finding.hint or ""), lines)
     headline, *details = lines or [check.reason or PAST_TENSE[check.status]]

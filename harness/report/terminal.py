@@ -29,6 +29,8 @@ _STYLES = {
     "fail": "bold red",
     "error": "bold magenta",
     "unverified": "yellow",
+    "warning": "yellow",
+    "accepted": "cyan",
     "interrupted": "yellow",
     "skip": "dim",
 }
@@ -63,7 +65,7 @@ def print_summary(summary: Summary, folder: Path) -> None:
             screen.line()
             screen.line(f"The report has {wording.count(len(problems) - _PROBLEMS_SHOWN, 'more problem')} in full:")
         for problem in problems[_PROBLEMS_SHOWN:]:
-            lead = (problem.status.upper(), _STYLES[problem.status]), f" {one_line(problem.title)} in {problem.jobs}  "
+            lead = (problem.label.upper(), _STYLES[problem.label]), f" {one_line(problem.title)} in {problem.jobs}  "
             screen.line(*lead, shortened(one_line(problem.headline), 120))
         _verdict(screen, summary, folder)
 
@@ -181,10 +183,8 @@ def _paragraph(screen: _Screen, problem: outline.Problem, *, name_jobs: bool) ->
     screen.line()
     if name_jobs:
         screen.line((f"In {problem.jobs}:", "dim"))
-    lead = (problem.status.upper(), _STYLES[problem.status]), " ", (one_line(problem.title), "bold"), "  "
-    reason = problem.check.reason if problem.check and problem.status == "unverified" else None
-    headline = f"{problem.headline} [{one_line(reason)}]" if reason else problem.headline
-    screen.hanging(*lead, text=headline, indent=len(_INDENT))
+    lead = (problem.label.upper(), _STYLES[problem.label]), " ", (one_line(problem.title), "bold"), "  "
+    screen.hanging(*lead, text=problem.coded_headline, indent=len(_INDENT))
     for detail in problem.details:
         screen.hanging(_INDENT, text=detail)
     for line in problem.stack.splitlines():

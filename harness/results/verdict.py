@@ -38,6 +38,10 @@ class Finding(_Record):
 
     code: str
     message: str
+    severity: Literal["error", "warning"] = Field(
+        default="error", description="A warning is a proven fact that many correct scripts choose."
+    )
+    accepted: bool = Field(default=False, description="The scenario's `accept` says that it is intended.")
     rank: int | None = Field(default=None, description="The culprit, where one can be told.")
     ranks: list[int] | None = Field(default=None, description="Every rank that is involved.")
     step: int | None = Field(default=None, description="Optimizer steps count from 1; 0 is the state before the first.")
@@ -50,7 +54,7 @@ class Finding(_Record):
 
 
 class Check(_Record):
-    """The outcome of one check. Findings are in causal order."""
+    """The outcome of one check. Errors come before warnings, and each in causal order."""
 
     name: str
     status: Status
@@ -59,8 +63,18 @@ class Check(_Record):
     findings: list[Finding] = []
     metrics: dict[str, Number] = {}
     series: dict[str, list[Value]] = {}
-    rerun: str | None = Field(default=None, description="A command that runs this check again.")
+    rerun: str | None = Field(default=None, description="A command that shows the finding again, or gets further.")
     expected_failure: bool = Field(default=False, description="It failed as the scenario's `expect` asks.")
+    accepted: bool = Field(default=False, description="It failed or is unverified only in ways that `accept` names.")
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    @property
+    def effective_status(self) -> Status:
+        """What it counts as in its job."""
+        return "pass" if self.accepted else self.status
 
 
 class RankVerdict(_Record):
@@ -97,6 +111,8 @@ class JobResult(_Record):
     nodes: int = 1
     image: str | None = None
     allow_unverified: bool = False
+    strict: bool = Field(default=False, description="Warnings fail.")
+    unused_accepts: list[str] = Field(default=[], description="The entries of `accept` that matched nothing.")
     faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected.")
     seconds: float = 0
     environment: dict[str, Value] = Field(default={}, description="Rank 0's.")

@@ -30,6 +30,6 @@ def apply_expectation(
     for other in checks:
         shares_run = any(id(run) in spoiled for run in runs_of.get(other.name, ()))
         other.expected_failure = other.status == "fail" and (other is check or shares_run)
-    if news := [other.name for other in checks if other.status == "fail" and not other.expected_failure]:
+    if news := [other.name for other in checks if other.effective_status == "fail" and not other.expected_failure]:
         return "fail", f"{expect.fail} failed as expected, but so did {news[0]}, in a run of its own."
     return "pass", f"Expected {wanted}, and it did."

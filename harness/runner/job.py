@@ -8,7 +8,7 @@ from functools import partial
 
 from harness.checks import CHECKS
 from harness.checks import baseline as baseline_check
-from harness.checks.base import Judgement, unverified
+from harness.checks.base import Judgement, undecided, unverified
 from harness.errors import HarnessError, Interrupted, Unverified
 from harness.launch.fleet import Launcher
 from harness.progress import Progress
@@ -81,7 +81,7 @@ def _undecided(obstacle: BaseException) -> Judgement:
     if isinstance(obstacle, Interrupted):
         return unverified("interrupted", "a signal stopped the harness before this was decided")
     if isinstance(obstacle, Unverified):
-        return unverified(obstacle.reason, obstacle.message, obstacle.hint)
+        return undecided(obstacle)
     if isinstance(obstacle, HarnessError):
         return Judgement("error", str(obstacle), "harness_error")
     message = f"the harness failed with {type(obstacle).__name__}: {obstacle}"

@@ -40,7 +40,7 @@ class JobRuns:
         if obstacle := run.obstacle:
             if obstacle.reason == "harness_error":
                 raise HarnessError(f"{obstacle.message}. This is a fault of the harness; the log has its traceback.")
-            raise Unverified(obstacle.reason or "unable", obstacle.message, obstacle.hint)
+            raise Unverified(obstacle.reason or "unable", obstacle.message, obstacle.hint, obstacle.retry)
         return run
 
     def reserve(self, number_of_bytes: int) -> None:
@@ -97,4 +97,5 @@ def _noting_cuda(run: Run) -> Run:
         ended.how, ended.reason = "unable", "needs_cuda"
         ended.message = f"the script needs CUDA{where} in a way that the CPU cannot stand in for: {ended.message}"
         ended.hint = "Run it on GPUs, with --set backend=nccl."
+        ended.retry = ("--set", "backend=nccl")
     return run

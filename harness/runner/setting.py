@@ -32,6 +32,7 @@ def resolve(job: Job, fleet: Fleet) -> Setting:
         f"this job needs {wording.count(needed, 'GPU')}{where}, and torch {hardware.torch_version} "
         f"sees {hardware.gpus or 'none'}",
         f"Run it where there are enough GPUs, or on the CPU with {remedy}.",
+        retry=tuple(remedy.split()),
     )
 
 

@@ -13,6 +13,7 @@ from harness.evidence.run import Run
 from harness.evidence.spec import Setting
 from harness.results.verdict import Check, JobResult, RankVerdict, Status, worst
 from harness.runner.expectation import apply_expectation
+from harness.runner.severity import apply_severity, unused_accepts
 from harness.scenario import rerun_command
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import BuiltIn, Job
@@ -56,6 +57,8 @@ def job_result(outcome: Outcome) -> JobResult:
         nodes=job.nodes,
         image=job.image,
         allow_unverified=job.allow_unverified,
+        strict=job.strict,
+        unused_accepts=unused_accepts(job, checks),
         faults=[
             fault.model_dump(exclude_none=True, exclude=None if fault.kind == "slow" else {"seconds"})
             for fault in job.faults
@@ -77,7 +80,7 @@ def rank_verdicts(outcome: Outcome, result: JobResult) -> list[RankVerdict]:
                 job=result.name,
                 rank=rank,
                 world_size=result.world_size,
-                status=worst(check.status for check in checks) if is_cleared else result.status,
+                status=worst(check.effective_status for check in checks) if is_cleared else result.status,
                 backend=joined.backend if joined else None,
                 environment=_environment(outcome, runs, rank),
                 faults=result.faults,
@@ -88,8 +91,7 @@ def rank_verdicts(outcome: Outcome, result: JobResult) -> list[RankVerdict]:
 
 
 def _check(job: Job, name: str, judgement: Judgement) -> Check:
-    settled = judgement.status in ("pass", "skip")
-    return Check(
+    check = Check(
         name=name,
         status=judgement.status,
         reason=judgement.reason,
@@ -97,8 +99,12 @@ def _check(job: Job, name: str, judgement: Judgement) -> Check:
         findings=judgement.findings,
         metrics=judgement.metrics,
         series=judgement.series,
-        rerun=None if settled else rerun_command(job, name if name in job.checks else ALWAYS),
     )
+    check = apply_severity(job, check)
+    # The same command again would leave an unverified check where it is.
+    if check.status in ("fail", "error") or judgement.retry or check.reason == "interrupted":
+        check.rerun = rerun_command(job, name if name in job.checks else ALWAYS, judgement.retry)
+    return check
 
 
 def _for_rank(check: Check, judgement: Judgement, rank: int) -> Check:
@@ -114,11 +120,12 @@ def _for_rank(check: Check, judgement: Judgement, rank: int) -> Check:
 
 def _status(outcome: Outcome, checks: list[Check]) -> tuple[Status, str]:
     job = outcome.job
-    status = worst(check.status for check in checks)
+    status = worst(check.effective_status for check in checks)
+    verified = [check for check in checks if check.effective_status == "pass" and check.name != ALWAYS]
     message = ""
     if job.expect:
         status, message = apply_expectation(job.expect, checks, outcome.runs_of)
-    elif status in ("pass", "skip") and not any(check.status == "pass" and check.name != ALWAYS for check in checks):
+    elif status in ("pass", "skip") and not verified:
         return "unverified", "No check besides liveness had anything to verify. Add one that applies, such as finite."
     if doubt := _faults_not_injected(outcome):
         return ("unverified", doubt) if status == "pass" or (job.expect and status == "fail") else (status, message)

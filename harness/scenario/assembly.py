@@ -57,6 +57,7 @@ class Assembly:
             faults=tuple(Fault(**fault.model_dump(exclude_none=True)) for fault in scenario.faults),
             expect=Expectation(scenario.expect.fail, scenario.expect.rank) if scenario.expect else None,
             allow_unverified=scenario.allow_unverified,
+            strict=scenario.strict,
             start=scenario.start,
         )
         self._check_layout(job)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from harness.scenario import limits
-from harness.scenario.node import quoted
+from harness.scenario.node import canonical, quoted
 from harness.scenario.options import AnyCase
 
 _PRECISIONS = {
@@ -56,6 +56,16 @@ def _variable_name(name: str) -> str:
     return name
 
 
+def check_and_code(value: Any) -> str:
+    if isinstance(value, dict) and len(value) == 1:  # YAML reads `parity: no_reference` as a mapping
+        value = ":".join(map(str, *value.items()))
+    parts = [canonical(part) for part in str(value).split(":")]
+    if len(parts) != 2 or not all(re.fullmatch(r"\w+", part) for part in parts):
+        raise ValueError(f"expected CHECK:CODE, as in repeatable:not_seeded, got {quoted(str(value))}")
+    return ":".join(parts)
+
+
+Accepted = Annotated[str, BeforeValidator(check_and_code)]
 Precision = Annotated[
     Literal["32-true", "64-true", "bf16-mixed", "16-mixed"],
     _spelled(_PRECISIONS),

@@ -58,6 +58,8 @@ class Invocation:
     overrides: tuple[str, ...] = ()  # --set
     checks: tuple[str, ...] = ()  # --checks
     script: tuple[str, ...] = ()  # SCRIPT and ARGS of `harness check`
+    strict: bool = False
+    accept: tuple[str, ...] = ()
     text: str | None = None  # a scenario that came from no file
     among_others: bool = False  # its scenario has more jobs
 
@@ -83,6 +85,9 @@ class Job:
     faults: tuple[Fault, ...] = ()
     expect: Expectation | None = None
     allow_unverified: bool = False
+    strict: bool = False
+    accept: tuple[tuple[str, str], ...] = ()  # a check, and the code of a finding or a reason
+    names_checks: bool = False  # otherwise its checks are the defaults
     start: Literal["auto", "fork", "spawn"] = "auto"
     invocation: Invocation = field(default=Invocation(), compare=False)
 

@@ -4,10 +4,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from harness.errors import UsageError
 from harness.scenario.assembly import Assembly
 from harness.scenario.checklist import ALWAYS, Catalog, default_checklist, known_check, read_checklist
+from harness.scenario.fields import check_and_code
 from harness.scenario.job import Invocation, Job
 from harness.scenario.matrix import cells
 from harness.scenario.model import Scenario
@@ -25,11 +27,13 @@ def load_jobs(
     overrides: Sequence[str] = (),
     only: Sequence[str] = (),
     checks: Sequence[str] = (),
+    strict: bool = False,
+    accept: Sequence[str] = (),
 ) -> list[Job]:
-    """The jobs of files, folders and dicts. The keywords are `--set`, `--job` and `--checks`. Raises UsageError."""
+    """The jobs of files, folders and dicts. `overrides` is `--set`, and `only` is `--job`. Raises UsageError."""
     if not sources:
         raise UsageError("no scenario was given; name a file or a folder")
-    invocation = Invocation(overrides=tuple(overrides), checks=tuple(checks))
+    invocation = Invocation(overrides=tuple(overrides), checks=tuple(checks), strict=strict, accept=tuple(accept))
     return _selected([named for document in documents(sources) for named in _jobs(document, catalog, invocation)], only)
 
 
@@ -45,6 +49,8 @@ def script_job(
     timeout: str | float | None = None,
     overrides: Sequence[str] = (),
     only: Sequence[str] = (),
+    strict: bool = False,
+    accept: Sequence[str] = (),
 ) -> list[Job]:
     """The job of `harness check`, or several if `overrides` make a matrix. Raises UsageError."""
     root = from_python({"workload": {"script": script, "args": list(args)}}, "")
@@ -59,7 +65,8 @@ def script_job(
             option = "--" + keys[-1].replace("_", "-")
             root = assign(root, keys, from_python(value, option))
             options += [option, str(value)]
-    invocation = Invocation(tuple(options), tuple(overrides), tuple(checks or ()), (os.fspath(script), *args))
+    command = (os.fspath(script), *args)
+    invocation = Invocation(tuple(options), tuple(overrides), tuple(checks or ()), command, strict, tuple(accept))
     return _selected(_jobs(Document(root, Path.cwd(), Path(script).stem), catalog, invocation), only)
 
 
@@ -98,14 +105,33 @@ def _jobs(document: Document, catalog: Catalog, invocation: Invocation) -> list[
     }
     if selection and scenario.expect and scenario.expect.fail in set(catalog) - {ALWAYS, *selection}:
         scenario = scenario.model_copy(update={"expect": None})
+    policy: dict[str, Any] = {
+        "strict": scenario.strict or invocation.strict,
+        "accept": _accepted(scenario, root, invocation, catalog),
+        "names_checks": bool(selection or root.get("checks")),
+    }
     matrix = cells(scenario, root, document.name)
     invocation = replace(invocation, text=document.text, among_others=len(matrix) > 1 or document.shares_file)
     jobs = []
     for cell in matrix:
         is_script = "workload" in cell.values and cell.values["workload"].is_script
         job = Assembly(scenario, root, cell, checks_by_kind[is_script]).job(document.path, document.folder)
-        jobs.append((replace(job, invocation=invocation), (root.get("name") or root).where))
+        jobs.append((replace(job, invocation=invocation, **policy), (root.get("name") or root).where))
     return jobs
+
+
+def _accepted(scenario: Scenario, root: Node, invocation: Invocation, catalog: Catalog) -> tuple[tuple[str, str], ...]:
+    """`--accept` adds to the scenario's list."""
+    entries = [(entry, f"{(root.get('accept') or root).where}: accept") for entry in scenario.accept]
+    for text in invocation.accept:
+        try:
+            entries += [(check_and_code(part), "--accept") for part in text.split(",")]
+        except ValueError as error:
+            raise UsageError(f"--accept: {error}") from None
+    names: Catalog = {**catalog, "baseline": Options}
+    return tuple(
+        {(known_check(entry.split(":")[0], names, where), entry.split(":")[1]): None for entry, where in entries}
+    )
 
 
 def _checks(

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from harness.evidence.spec import NODE_FAULTS
 from harness.scenario.fields import (
+    Accepted,
     Backend,
     Index,
     Mode,
@@ -97,4 +98,6 @@ class Scenario(Axes):
     faults: OneOrMany[WrittenFault] = Field([], description="Faults to inject.")
     expect: WrittenExpectation | None = Field(None, description="The job passes only if this check fails.")
     allow_unverified: bool = Field(False, description="Exit 0 although something could not be verified.")
+    strict: bool = Field(False, description="Warnings fail.")
+    accept: OneOrMany[Accepted] = Field([], description="Findings, or reasons for unverified, that are intended.")
     start: AnyCase[Literal["auto", "fork", "spawn"]] = Field("auto", description="How a node starts its ranks.")

@@ -22,16 +22,18 @@ def with_run_options(jobs: Sequence[Job], launcher: str, baseline: Path | None) 
     ]
 
 
-def rerun_command(job: Job, check_name: str) -> str:
-    """For a POSIX shell, in the folder where the harness was started."""
+def rerun_command(job: Job, check_name: str, further: Sequence[str] = ()) -> str:
+    """For a POSIX shell, in the folder where the harness was started. `further` is added to the options."""
     asked = job.invocation
     # `liveness` has no run of its own: it watches those of the other checks.
     checks = asked.checks if check_name == ALWAYS else (check_name,)
     options = ["--checks", ",".join(checks)] if checks else []
-    options += asked.options
+    options += [*asked.options, *["--strict"] * asked.strict]
+    options += [word for entry in asked.accept for word in ("--accept", entry)]
     for override in asked.overrides:
         if not checks or read_override(override).check in (None, ALWAYS, *checks):
             options += ["--set", override]
+    options += further
     if asked.among_others:
         options += ["--job", job.name]
     if asked.script:

@@ -37,7 +37,7 @@ def test_a_failure_lands_on_the_users_line(commands, tmp_path, monkeypatch):
     ((level, properties, message),) = commands(job("a", failing(message="100%0A off", location="a,b:c.py:12")))
     assert level == "error"
     assert properties == {"file": "sub/a,b:c.py", "line": "12", "title": "FAIL replicas in a"}
-    assert message == "100%0A off\nAt a,b:c.py:12\nRerun: harness a.yaml"
+    assert message == "100%0A off [replicas:differs]\nAt a,b:c.py:12\nRerun: harness a.yaml"
 
 
 @pytest.mark.parametrize(("script", "file"), [("src/train.py", "src/train.py"), (None, "a.yaml")])

@@ -14,7 +14,10 @@ def test_a_suite_for_each_job_and_a_case_for_each_check(tmp_path):
     assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["5", "1", "1", "1"]
     outcomes = {case.get("name"): case[0].tag for case in root.find("testsuite[@name='b']").iter("testcase")}
     assert outcomes == {"liveness": "system-out", "replicas": "failure", "parity": "error", "data": "skipped"}
-    assert root.find(".//failure").text == "ranks 0 and 1 differ from step 3\nLook at head.\nRerun: harness a.yaml"
+    assert (
+        root.find(".//failure").text
+        == "ranks 0 and 1 differ from step 3 [replicas:differs]\nLook at head.\nRerun: harness a.yaml"
+    )
 
 
 def test_it_is_valid_whatever_a_script_printed(tmp_path):

@@ -37,7 +37,7 @@ def test_a_failure_gives_the_fault_its_cause_and_a_command(printed):
     text = printed(job("a", passing("finite"), failing(hint="Their gradients differ.\nWas `head` replaced?")))
     assert "  pass  finite    held for 20 steps\n" in text
     assert (
-        "FAIL replicas  ranks 0 and 1 differ from step 3\n"
+        "FAIL replicas  ranks 0 and 1 differ from step 3 [replicas:differs]\n"
         "     Their gradients differ.\n"
         "     Was `head` replaced?\n"
         "     Rerun: harness a.yaml\n"
@@ -50,7 +50,7 @@ def test_many_jobs_get_a_row_each_and_a_shared_fault_is_told_once(printed):
     text = printed(job("a"), job("b", failing()), job("c", failing()), job("d", undecided()))
     assert "fail        b    1.5 s  replicas failed\n" in text
     assert text.count("FAIL replicas") == 1
-    assert text.index("In b and c:\nFAIL") < text.index("UNVERIFIED parity  no step was seen [no_steps]")
+    assert text.index("In b and c:\nFAIL") < text.index("UNVERIFIED parity  no step was seen [parity:no_steps]")
 
 
 def test_an_obstacle_to_every_check_is_told_once(printed):

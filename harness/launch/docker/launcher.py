@@ -137,7 +137,8 @@ def _refusal(error: Exception, layout: Layout) -> Unverified:
         return Unverified("no_image", f"the Docker engine has no image {layout.image}", remedy)
     if layout.gpus != ("none",) and _ABOUT_GPUS.search(said):
         remedy = "Install the NVIDIA Container Toolkit on a machine with enough GPUs, or use --set backend=gloo."
-        return Unverified("no_gpu_runtime", f"the Docker engine cannot give the nodes their GPUs: {said}", remedy)
+        message = f"the Docker engine cannot give the nodes their GPUs: {said}"
+        return Unverified("no_gpu_runtime", message, remedy, retry=("--set", "backend=gloo", "--set", "device=cpu"))
     if "python3" in said:
         return _unfit(layout, "it has no python3 on its PATH")
     remedy = "The engine must run on this machine, since it mounts your files. See `harness doctor`."
