@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.checks import CATALOG, CHECKS
-from harness.checks.training import main_spec
-from harness.evidence.run import RankEvidence, Run
+from harness.evidence.record import by_kind
+from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec, Setting
-from harness.evidence.training import Step
+from harness.evidence.training import Layout, Samples, Step, Weights
 from harness.launch import open_launcher
 from harness.progress import Progress
 from harness.report import write_reports
@@ -30,24 +30,25 @@ class _Recorded:
     shares_files = True
 
     def __init__(self, run: Run, setting: Setting) -> None:
-        self.so_far, self.setting = [run], setting
+        self.so_far, self.main, self.setting = [run], run.spec, setting
 
     def get(self, spec: RunSpec) -> Run:
         return self.so_far[0]
 
-    def reserve(self, number_of_bytes: int) -> None:
+    def share(self, folder: str, with_all: bool) -> None:
         pass
 
 
 def judge_and_report(ranks: int, faulty_rank: int) -> tuple[float, int | None]:
     """The seconds that it took, and the rank that `replicas` named."""
     (job,) = load_jobs([{"world_size": ranks, "nodes": ranks // 8, "checks": _CHECKS}], CATALOG)
-    real, setting = _real_rank()
+    run, setting = _real_run()
+    real = run.ranks[0]
     evidence = [
         replace(real, rank=rank, node=rank // 8, steps=[_copy(step, rank, faulty_rank) for step in real.steps])
         for rank in range(ranks)
     ]
-    runs = _Recorded(Run(main_spec(job, setting), evidence), setting)
+    runs = _Recorded(Run(run.spec.model_copy(update={"world_size": ranks}), evidence), setting)
 
     started = time.perf_counter()
     judgements = {name: CHECKS[name].judge(job, options, runs) for name, options in job.checks.items()}
@@ -61,21 +62,24 @@ def judge_and_report(ranks: int, faulty_rank: int) -> tuple[float, int | None]:
     return time.perf_counter() - started, next((finding.rank for finding in judgements["replicas"].findings), None)
 
 
-def _real_rank() -> tuple[RankEvidence, Setting]:
-    (job,) = load_jobs([{"workload": {"global_batch": 8}}], CATALOG)
+def _real_run() -> tuple[Run, Setting]:
+    (job,) = load_jobs([{"workload": {"global_batch": 8}, "checks": _CHECKS}], CATALOG)
     with open_launcher("local") as launcher, launcher.fleet(job) as fleet:
-        setting = resolve(job, fleet)
-        rank = JobRuns(fleet, setting, Logs(Path()), Progress()).get(main_spec(job, setting)).ranks[0]
-    return replace(rank, traits=rank.traits.model_copy(update={"data_rank": None})), setting
+        runs = JobRuns(job, fleet, resolve(job, fleet), Logs(Path()), Progress())
+        run = runs.get(runs.main)
+    run.ranks[0][Layout].data_rank = None
+    return run, runs.setting
 
 
 def _copy(step: Step, rank: int, faulty_rank: int) -> Step:
     """With samples of the rank's own."""
-    rows = [row ^ rank for row in step.rows]
+    rows = [row ^ rank for row in step[Samples].rows]
     batches = [
         batch.model_copy(update={"rows": rows, "indices": [index + 64 * rank for index in batch.indices or ()]})
-        for batch in step.batches
+        for batch in step[Samples].batches
     ]
     flip = rank == faulty_rank and step.number >= _FAULTY_FROM
-    weights = {name: digest ^ flip for name, digest in step.weights.items()}
-    return step.model_copy(update={"rows": rows, "batches": batches, "weights": weights})
+    parameters = {name: digest ^ flip for name, digest in step[Weights].parameters.items()}
+    samples = step[Samples].model_copy(update={"rows": rows, "batches": batches})
+    weights = step[Weights].model_copy(update={"parameters": parameters})
+    return step.model_copy(update={"records": step.records | by_kind(samples, weights)})

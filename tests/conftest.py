@@ -10,13 +10,18 @@ from unittest import mock
 
 import pytest
 import yaml
+from saved_runs import Saved
 from training_script import script
 
-from harness.checks import CATALOG
+from harness.checks import CATALOG, CHECKS
 from harness.launch.local import LocalLauncher
+from harness.progress import Progress
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import Summary
 from harness.runner import run_jobs
+from harness.runner.logs import Logs
+from harness.runner.runs import JobRuns
+from harness.runner.setting import resolve
 from harness.scenario import load_jobs
 
 PLANTING = {"HARNESS_PRELOAD": "planting", "PYTHONPATH": str(Path(__file__).parent / "plants")}
@@ -68,6 +73,23 @@ class Ran:
 def launcher():
     with closing(LocalLauncher()) as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def healthy(launcher, tmp_path_factory):
+    """The saved evidence of `training_script.script()` on 3 ranks, with the default checks."""
+    folder = tmp_path_factory.mktemp("healthy")
+    (folder / "train.py").write_text(script())
+    (folder / "test.yaml").write_text("world_size: 3\nworkload: train.py")
+    (job,) = load_jobs([folder / "test.yaml"], CATALOG)
+    with mock.patch.dict(os.environ, PLANTING), launcher.fleet(job) as fleet:
+        runs = JobRuns(job, fleet, resolve(job, fleet), Logs(folder), Progress())
+        for name, options in job.checks.items():
+            if name != "liveness":
+                CHECKS[name].judge(job, options, runs)
+    for number, one in enumerate(runs.so_far):
+        one.save(folder / f"run-{number:02}.json")
+    return Saved(job, runs.setting, runs.main, folder)
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 """What a check is: its options, and a judgement of the runs that it asks for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from harness.errors import Unverified
+from harness.evidence.instruments import Recorder
 from harness.evidence.run import Run
 from harness.evidence.spec import Probe, RunSpec, Setting
 from harness.results.verdict import Finding, Status
@@ -22,6 +23,10 @@ class Runs(Protocol):
         """The backend and device that the job resolved to."""
 
     @property
+    def main(self) -> RunSpec:
+        """The training run that all checks share, with the recorders that they declare."""
+
+    @property
     def shares_files(self) -> bool:
         """What a script writes on one node, the others can read."""
 
@@ -32,8 +37,8 @@ class Runs(Protocol):
     def get(self, spec: RunSpec) -> Run:
         """Runs it, unless an equal spec has run before. Raises Unverified if it cannot start."""
 
-    def reserve(self, number_of_bytes: int) -> None:
-        """Raises Unverified unless the job's scratch space has this much room."""
+    def share(self, folder: str, with_all: bool) -> None:
+        """Gives node 0, or every node, what all nodes have in this folder of the job's scratch space."""
 
 
 @dataclass
@@ -52,11 +57,17 @@ class Judgement:
     retry: tuple[str, ...] = ()  # command-line options with which the check would get further
 
 
+def records(*recorders: Recorder) -> Callable[[Job, Any, Setting], Iterable[Recorder]]:
+    """For a check that needs the same of the main run in every job."""
+    return lambda job, options, setting: recorders
+
+
 @dataclass(frozen=True)
 class Definition(Generic[OptionsT]):
     name: str
     options: type[OptionsT]
     judge: Callable[[Job, OptionsT, Runs], Judgement]  # may raise Unverified
+    recorders: Callable[[Job, OptionsT, Setting], Iterable[Recorder]] = field(default=records())  # in the main run
 
 
 def passed(message: str, **details: Any) -> Judgement:

@@ -4,10 +4,11 @@ import math
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed
-from harness.checks.training import main_spec, observe, require_training, training
+from harness.checks.training import observe, require_training, training
+from harness.evidence.instruments import InjectFaults, RecordLocalGradients
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
-from harness.evidence.training import Step
+from harness.evidence.training import Gradients, LocalGradients, Step, Weights
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
@@ -18,14 +19,14 @@ class FiniteOptions(Options):
 
 
 def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judgement:
-    run = observe(runs, main_spec(job, runs.setting))
-    spoiled = [step.number for rank in run.ranks for step in rank.steps if step.nonfinite_gradients or _weights(step)]
+    run = observe(runs, runs.main)
+    spoiled = [step.number for rank in run.ranks for step in rank.steps if step[Gradients].nonfinite or _weights(step)]
     if spoiled:
         return failed([_finding(job, runs, run, min(spoiled))])
     require_training(run)
     steps = max(len(rank.steps) for rank in run.ranks)
-    tensors = len({name for rank in run.ranks for step in rank.steps for name in step.gradient_norms})
-    skipped = max(rank.traits.unapplied_steps for rank in run.ranks)
+    tensors = len({name for rank in run.ranks for step in rank.steps for name in step[Gradients].norms})
+    skipped = max(rank.overview.skipped_steps for rank in run.ranks)
     return passed(
         f"the gradients and weights of {wording.count(tensors, 'tensor')} stayed finite for "
         f"{wording.count(steps, 'step')}" + (f"; GradScaler skipped {skipped} more" if skipped else ""),
@@ -35,7 +36,7 @@ def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judgement:
 
 def _weights(step: Step) -> list[str]:
     """Only trained ones: a frozen mask may hold infinities on purpose."""
-    return [name for name in step.nonfinite_weights if name in step.gradient_norms]
+    return [name for name in step[Weights].nonfinite if name in step[Gradients].norms]
 
 
 def _steps_at(run: Run, number: int) -> dict[int, Step]:
@@ -44,8 +45,8 @@ def _steps_at(run: Run, number: int) -> dict[int, Step]:
 
 def _finding(job: Job, runs: Runs, run: Run, number: int) -> Finding:
     steps = _steps_at(run, number)
-    if affected := [rank for rank, step in steps.items() if step.nonfinite_gradients]:
-        code, names = "gradient_not_finite", steps[affected[0]].nonfinite_gradients
+    if affected := [rank for rank, step in steps.items() if step[Gradients].nonfinite]:
+        code, names = "gradient_not_finite", steps[affected[0]][Gradients].nonfinite
         message = f"step {number} applied NaN or infinite gradients to {wording.listing(names)}"
         origin, hint = _origin(job, runs, steps, affected, number)
     else:
@@ -74,11 +75,15 @@ def _origin(job: Job, runs: Runs, steps: dict[int, Step], affected: list[int], n
         )
     if len(affected) < len(steps):
         return affected, "The other ranks' gradients were finite, so it arose after the reduction, or without one."
-    program = training(job, runs.setting, steps=number, trace_nonfinite=True, faults=list(job.faults))
-    traced = _steps_at(runs.get(RunSpec(name="trace", world_size=job.world_size, program=program, vital=False)), number)
-    if origin := [rank for rank, step in traced.items() if step.nonfinite_local]:
+    program = training(job, runs.setting, steps=number).with_instruments(
+        RecordLocalGradients(), InjectFaults(faults=list(job.faults))
+    )
+    traced = _steps_at(
+        runs.get(RunSpec(name="trace", world_size=job.world_size, program=program, counts_for_liveness=False)), number
+    )
+    if origin := [rank for rank, step in traced.items() if step[LocalGradients].nonfinite]:
         return origin, "The loss was finite, so it arose in the backward pass. Is a root, log or norm taken at 0?"
-    if not any(step.nonfinite_gradients for step in traced.values()):
+    if not any(step[Gradients].nonfinite for step in traced.values()):
         return [], "It did not happen again in a second run, so its origin is unknown."
     return [], (
         "Each rank's own gradient was finite, so it arose in the reduction or after it.\n"

@@ -1,16 +1,25 @@
 """`repeatable`: a second run gives the same parameters and buffers at every step."""
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, require_complete, unverified
-from harness.checks.reruns import Parting, first_parting, same_samples
-from harness.checks.training import main_spec, observe, require_training, training
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, require_complete, unverified
+from harness.checks.reruns import Divergence, first_divergence, same_samples, tensors_after
+from harness.checks.training import observe, require_training, training
+from harness.evidence.instruments import RecordGenerators, RecordSamples
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
+from harness.evidence.training import Draws, Seeds
 from harness.results.verdict import Finding
 from harness.scenario.job import Job, Script
 from harness.scenario.options import Options
 
-_SEED = "Call torch.manual_seed before building the model; the harness offers a seed as {seed} and HARNESS_SEED."
+_RECORDERS = (RecordGenerators(), RecordSamples())
+_SEED = "The harness offers a seed as {seed} and HARNESS_SEED."
+_GENERATORS = {
+    "torch": "torch's generator is not seeded. Call torch.manual_seed before building the model.",
+    "cuda": "torch's CUDA generator is not seeded.",
+    "numpy": "numpy's global generator is not seeded. Call numpy.random.seed.",
+    "python": "Python's generator is not seeded. Call random.seed.",
+}
 
 
 class RepeatableOptions(Options):
@@ -18,18 +27,18 @@ class RepeatableOptions(Options):
 
 
 def judge(job: Job, options: RepeatableOptions, runs: Runs) -> Judgement:
-    first = observe(runs, main_spec(job, runs.setting))
+    first = observe(runs, runs.main)
     require_complete(first)
-    program = training(job, runs.setting, swap_hash_seeds=True)
+    program = training(job, runs.setting, swap_hash_seeds=True).with_instruments(*_RECORDERS)
     second = runs.get(RunSpec(name="rerun", world_size=job.world_size, program=program))
-    if parting := first_parting(first, second, to_the_end=second.complete):
-        return _explain(job, runs, first, second, parting)
+    if divergence := first_divergence(first, second, to_the_end=second.complete):
+        return _explain(job, runs, first, second, divergence)
     require_training(first)
     require_complete(second)
     steps = max(len(rank.steps) for rank in first.ranks)
     last = first.ranks[0].steps[-1]
     message = (
-        f"a second run gave the same {wording.count(len(last.weights) + len(last.buffers), 'tensor')}, "
+        f"a second run gave the same {wording.count(len(tensors_after(last)), 'tensor')}, "
         f"bit for bit, at each of {wording.count(steps, 'step')}"
     )
     if warned := _nondeterministic_ops(first):
@@ -37,43 +46,46 @@ def judge(job: Job, options: RepeatableOptions, runs: Runs) -> Judgement:
     return passed(message, metrics={"steps": steps})
 
 
-def _explain(job: Job, runs: Runs, first: Run, second: Run, parting: Parting) -> Judgement:
-    one, other = first.ranks[parting.ranks[0]], second.ranks[parting.ranks[0]]
-    tensors = wording.listing(parting.tensors)
-    unseeded = any(
-        _setting(a, "torch_seed") != _setting(b, "torch_seed") for a, b in zip(first.ranks, second.ranks, strict=True)
-    )
+def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergence) -> Judgement:
+    one, other = first.ranks[divergence.ranks[0]], second.ranks[divergence.ranks[0]]
+    tensors, unseeded = wording.listing(divergence.tensors), _unseeded(first, second, divergence)
     resampled = [
         (step.number, rank.rank)
         for rank, again in zip(first.ranks, second.ranks, strict=True)
-        for step, repeat in zip(rank.steps[: parting.step], again.steps, strict=False)
+        for step, repeat in zip(rank.steps[: divergence.step], again.steps, strict=False)
         if not same_samples(step, repeat)
     ]
-    ranks = parting.ranks
-    if parting.step == 0:
+    ranks = divergence.ranks
+    if divergence.step == 0:
         code, message = "initial_weights", f"a second run starts from other weights, in {tensors}"
-        hint = f"torch's generator is not seeded. {_SEED}" if unseeded else "Is the model built before the seed is set?"
+        hint = f"The model is built before the seed is set, or from a generator that has none. {_SEED}"
     elif resampled:
         ranks = [rank for number, rank in sorted(resampled) if number == min(resampled)[0]]
         code, message = "samples", f"a second run trains on other samples at step {min(resampled)[0]}"
-        hint = (
-            "Seed every generator that the data goes through: torch's, numpy's, Python's and any of the script's own."
-        )
-    elif not parting.tensors:
+        hint = "Look for data that is drawn before the seed is set, or by a generator that is made without one."
+    elif not divergence.tensors:
         code, message = "step_count", f"a second run took {len(other.steps)} steps, and the first {len(one.steps)}"
         hint = "Does the script stop, or skip steps, by the clock?"
     else:
         code = "arithmetic"
-        message = f"a second run differs from step {parting.step}, in {tensors}, with the same weights and model inputs"
+        message = (
+            f"a second run differs from step {divergence.step}, in {tensors}, with the same weights and model inputs"
+        )
         hint = "Look for unseeded random numbers in the labels, the model or the loss, and for races."
-        if unseeded:
-            hint = f"torch's generator is not seeded, so dropout and other noise differ. {_SEED}"
-        elif warned := _nondeterministic_ops(first):
+        if warned := _nondeterministic_ops(first):
             hint = f"These ops have no deterministic implementation: {wording.listing(warned)}."
-        elif runs.setting.device == "cuda" and not _setting(one, "deterministic_algorithms"):
+        elif not unseeded and runs.setting.device == "cuda" and not _setting(one, "deterministic_algorithms"):
             hint = "CUDA kernels may round differently on each run. Add --set determinism=strict."
             return unverified("determinism_off", message, hint, retry=("--set", "determinism=strict"))
-    if not unseeded and _follows_hash_seed(job, runs, first, parting):
+    # A library may draw from another generator to no effect, so that alone does not settle the cause.
+    follows_hash_seed = "torch" not in unseeded and _follows_hash_seed(job, runs, first, divergence)
+    unseeded = [] if follows_hash_seed else unseeded
+    if unseeded:
+        hint = " ".join(
+            _GENERATORS.get(name, f"The generator {name} is not seeded. Give it a seed.") for name in unseeded
+        )
+        hint += f"\n{_SEED}"
+    elif follows_hash_seed:
         hint = (
             "The result follows Python's string hash seed: a run with the same one is identical.\n"
             "Does the script iterate over a set of strings, or call hash()? Sort the set."
@@ -83,19 +95,53 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, parting: Parting) ->
         message=message,
         rank=ranks[0] if len(ranks) == 1 else None,
         ranks=ranks,
-        step=min(resampled)[0] if code == "samples" else parting.step,
-        tensor=next(iter(parting.tensors), None),
+        step=min(resampled)[0] if code == "samples" else divergence.step,
+        tensor=next(iter(divergence.tensors), None),
         hint=hint,
     )
+    if unseeded and job.is_script and not job.names_checks and _seeds_nothing(first, second):
+        finding.code, finding.severity = "not_seeded", "warning"
+        finding.message = f"the script sets no fixed seed, so {message}"
+        return passed("the script sets no fixed seed, so it does not claim to be repeatable", findings=[finding])
     return failed([finding])
 
 
-def _follows_hash_seed(job: Job, runs: Runs, first: Run, parting: Parting) -> bool:
+def _unseeded(first: Run, second: Run, divergence: Divergence) -> list[str]:
+    """The generators that were drawn from, and that differed by the time that the runs did."""
+    for index in range(max(divergence.step, 1)):
+        found: dict[str, None] = {}
+        for one, other in zip(first.ranks, second.ranks, strict=True):
+            if index < min(len(one.steps), len(other.steps)):
+                ours, theirs = one.steps[index][Draws].after, other.steps[index][Draws].after
+                fixed = _fixed_seeds(one, other)
+                if _setting(one, "torch_seed") != _setting(other, "torch_seed"):  # as after torch.seed()
+                    fixed -= {"torch"}
+                found |= dict.fromkeys(name for name in ours if ours[name] != theirs.get(name) and name not in fixed)
+        if found:
+            return list(found)
+    return []
+
+
+def _fixed_seeds(one: RankEvidence, other: RankEvidence) -> set[str]:
+    fixed = {name for name, state in one[Seeds].given.items() if other[Seeds].given.get(name) == state}
+    return fixed | {"cuda"} if "torch" in fixed else fixed
+
+
+def _seeds_nothing(first: Run, second: Run) -> bool:
+    """A seed that is itself random counts as none."""
+    return not any(
+        one[Seeds].by_script and _fixed_seeds(one, other) for one, other in zip(first.ranks, second.ranks, strict=True)
+    )
+
+
+def _follows_hash_seed(job: Job, runs: Runs, first: Run, divergence: Divergence) -> bool:
     if job.faults or not isinstance(job.workload, Script):
         return False
-    program = training(job, runs.setting, steps=min(job.workload.steps, parting.step + 2))
-    third = runs.get(RunSpec(name="same hash seeds", world_size=job.world_size, program=program, vital=False))
-    return third.complete and first_parting(first, third, to_the_end=False) is None
+    program = training(job, runs.setting, steps=min(job.workload.steps, divergence.step + 2))
+    third = runs.get(
+        RunSpec(name="same hash seeds", world_size=job.world_size, program=program, counts_for_liveness=False)
+    )
+    return third.complete and first_divergence(first, third, to_the_end=False) is None
 
 
 def _setting(rank: RankEvidence, name: str) -> object:
@@ -108,4 +154,4 @@ def _nondeterministic_ops(run: Run) -> list[str]:
     )
 
 
-CHECK = Definition("repeatable", RepeatableOptions, judge)
+CHECK = Definition("repeatable", RepeatableOptions, judge, records(*_RECORDERS))

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.evidence.run import Run
-from harness.evidence.training import Step
+from harness.evidence.training import Samples, Step, Weights
 
 
 @dataclass
-class Parting:
+class Divergence:
     """Where two runs first differ."""
 
     step: int  # of the first run; 0 for the initial weights
@@ -16,12 +16,12 @@ class Parting:
     tensors: list[str]  # none if one run ended there
 
 
-def first_parting(first: Run, second: Run, offset: int = 0, to_the_end: bool = True) -> Parting | None:
+def first_divergence(first: Run, second: Run, offset: int = 0, to_the_end: bool = True) -> Divergence | None:
     """`second` starts after `offset` steps of `first`. With `to_the_end`, both must also end together."""
-    found: dict[int, Parting] = {}
+    found: dict[int, Divergence] = {}
     for one, other in zip(first.ranks, second.ranks, strict=True):
-        if parting := _parting(one.steps[offset:], other.steps, offset, to_the_end):
-            found.setdefault(parting.step, parting).ranks.append(one.rank)
+        if divergence := _divergence(one.steps[offset:], other.steps, offset, to_the_end):
+            found.setdefault(divergence.step, divergence).ranks.append(one.rank)
     return found[min(found)] if found else None
 
 
@@ -30,18 +30,24 @@ def differing(one: Mapping[str, int], other: Mapping[str, int]) -> list[str]:
 
 
 def same_samples(one: Step, other: Step) -> bool:
-    return one.rows == other.rows and [batch.rows for batch in one.batches] == [batch.rows for batch in other.batches]
+    seen = [(step[Samples].rows, [batch.rows for batch in step[Samples].batches]) for step in (one, other)]
+    return seen[0] == seen[1]
 
 
-def _parting(ones: Sequence[Step], others: Sequence[Step], offset: int, to_the_end: bool) -> Parting | None:
-    if not offset and ones and others and (names := differing(ones[0].initial, others[0].initial)):
-        return Parting(0, [], names)
+def tensors_after(step: Step) -> dict[str, int]:
+    return step[Weights].parameters | step[Weights].buffers
+
+
+def _divergence(ones: Sequence[Step], others: Sequence[Step], offset: int, to_the_end: bool) -> Divergence | None:
+    if not offset and ones and others and (names := differing(ones[0][Weights].initial, others[0][Weights].initial)):
+        return Divergence(0, [], names)
     for one, other in zip(ones, others, strict=False):
-        names = differing(one.weights, other.weights) or differing(one.buffers, other.buffers)
+        ours, theirs = one[Weights], other[Weights]
+        names = differing(ours.parameters, theirs.parameters) or differing(ours.buffers, theirs.buffers)
         if offset:  # a resumed run may not have met all the tensors yet
-            names = [name for name in names if name in other.weights or name in other.buffers]
+            names = [name for name in names if name in tensors_after(other)]
         if names:
-            return Parting(one.number, [], names)
+            return Divergence(one.number, [], names)
     if to_the_end and len(ones) != len(others):
-        return Parting(offset + min(len(ones), len(others)) + 1, [], [])
+        return Divergence(offset + min(len(ones), len(others)) + 1, [], [])
     return None

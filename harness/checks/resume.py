@@ -6,12 +6,13 @@ from pydantic import Field
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, require_complete, unverified
-from harness.checks.reruns import Parting, first_parting, same_samples
+from harness.checks.reruns import Divergence, first_divergence, same_samples
 from harness.checks.training import observe, require_training, training
 from harness.errors import Unverified, UsageError
+from harness.evidence.instruments import KeepBucketOrder, RecordGenerators, RecordSamples, RecordState
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
-from harness.evidence.training import Step
+from harness.evidence.training import Draws, Layout, State, Step
 from harness.results.verdict import Finding
 from harness.scenario import fill_placeholders
 from harness.scenario.job import Job, Script
@@ -62,10 +63,12 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
         message = "the nodes share no scratch space, so one could not read another's checkpoint"
         return unverified("no_shared_files", message, "Run this check with the local launcher.")
 
+    instruments = [RecordState(), RecordGenerators(), RecordSamples(), *[KeepBucketOrder()] * (job.world_size > 2)]
+
     def run_to(steps: int, name: str, view: str | None) -> Run:
         workload = replace(script, args=(*script.args, *options.args), steps=steps)
         limit = _OPTIMIZERS * script.steps + 1
-        program = training(job, runs.setting, workload, steps=limit, view=view, record_state=True)
+        program = training(job, runs.setting, workload, steps=limit, view=view).with_instruments(*instruments)
         spec = RunSpec(name=name, world_size=job.world_size, program=program)
         return runs.get(spec) if name == "resumed" else _ended_by_itself(observe(runs, spec), steps)
 
@@ -74,16 +77,16 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
     cut, total = len(half.ranks[0].steps), len(straight.ranks[0].steps)
     if cut >= total:
         raise _does_not_stop(script.steps // 2)
-    if parting := first_parting(straight, half, to_the_end=False):
-        return _halves_differ(straight, half, parting)
+    if divergence := first_divergence(straight, half, to_the_end=False):
+        return _halves_differ(straight, half, divergence)
     resumed = run_to(script.steps, "resumed", "resume")
-    if parting := first_parting(straight, resumed, cut, to_the_end=resumed.complete):
-        return failed([_finding(straight, resumed, cut, parting)])
+    if divergence := first_divergence(straight, resumed, cut, to_the_end=resumed.complete):
+        return failed([_finding(straight, resumed, cut, divergence)])
     require_complete(resumed)
-    if finding := _lost_bystander(straight, resumed, cut):
+    if finding := _lost_untrained_model(straight, resumed, cut):
         return failed([finding])
     message = f"stopped after step {cut} and restarted, it matched a straight run bit for bit up to step {total}"
-    if job.world_size > 2 and straight.ranks[0].traits.ddp:
+    if job.world_size > 2 and straight.ranks[0][Layout].ddp:
         message += "; DistributedDataParallel kept its first bucket order, which a restart would otherwise change"
     return passed(message, metrics={"steps": total, "stopped_after": cut})
 
@@ -100,30 +103,30 @@ def _does_not_stop(steps: int) -> Unverified:
     return Unverified("does_not_stop", f"the script did not stop when it was told to take {steps} steps", hint)
 
 
-def _halves_differ(straight: Run, half: Run, parting: Parting) -> Judgement:
-    message = f"the run that stops half way already differs from the straight one at step {parting.step}"
-    pairs = zip(straight.ranks[0].steps[: parting.step], half.ranks[0].steps, strict=False)
+def _halves_differ(straight: Run, half: Run, divergence: Divergence) -> Judgement:
+    message = f"the run that stops half way already differs from the straight one at step {divergence.step}"
+    pairs = zip(straight.ranks[0].steps[: divergence.step], half.ranks[0].steps, strict=False)
     if any(one.learning_rates != other.learning_rates for one, other in pairs):
         hint = "Its learning rate follows {steps}. Give {steps} to an argument that only stops the run."
         return unverified("schedule_follows_steps", message, hint)
     return unverified("not_repeatable", message, "Make `repeatable` pass first.")
 
 
-def _finding(straight: Run, resumed: Run, cut: int, parting: Parting) -> Finding:
+def _finding(straight: Run, resumed: Run, cut: int, divergence: Divergence) -> Finding:
     lost: dict[str, list[int]] = {kind: [] for kind in _LOSSES}
     for one, other in zip(straight.ranks, resumed.ranks, strict=True):
-        pairs = zip(one.steps[cut : parting.step], other.steps, strict=False)
+        pairs = zip(one.steps[cut : divergence.step], other.steps, strict=False)
         for kind in {kind for before, after in pairs for kind in _lost(before, after)}:
             lost[kind].append(one.rank)
     kinds = ["weights"] if lost["weights"] else [kind for kind, ranks in lost.items() if ranks] or ["other_state"]
-    ranks = lost[kinds[0]] or parting.ranks
+    ranks = lost[kinds[0]] or divergence.ranks
     where = f" on {wording.ranks(ranks)}" if len(ranks) < len(straight.ranks) else ""
     message = (
         f"restarting after step {cut} lost {wording.listing(_LOSSES[kind][0] for kind in kinds)}{where}; "
-        f"the run differs from step {parting.step}, in {wording.listing(parting.tensors)}"
+        f"the run differs from step {divergence.step}, in {wording.listing(divergence.tensors)}"
     )
     hint = "\n".join(_LOSSES[kind][1] for kind in kinds)
-    if not parting.tensors:
+    if not divergence.tensors:
         taken, due = len(resumed.ranks[ranks[0]].steps), len(straight.ranks[ranks[0]].steps) - cut
         kinds, hint = ["step_count"], "Does the checkpoint hold the number of steps that were completed?"
         message = f"restarted after step {cut}, the script took {wording.count(taken, 'step')} where {due} remained"
@@ -132,17 +135,17 @@ def _finding(straight: Run, resumed: Run, cut: int, parting: Parting) -> Finding
         message=message,
         rank=ranks[0] if len(ranks) == 1 else None,
         ranks=ranks,
-        step=parting.step,
-        tensor=next(iter(parting.tensors), None),
+        step=divergence.step,
+        tensor=next(iter(divergence.tensors), None),
         hint=hint,
     )
 
 
-def _lost_bystander(straight: Run, resumed: Run, cut: int) -> Finding | None:
+def _lost_untrained_model(straight: Run, resumed: Run, cut: int) -> Finding | None:
     """Only one that still moves at the end counts: a copy of the best weights so far need not be restored."""
     ranks = []
     for one, other in zip(straight.ranks, resumed.ranks, strict=True):
-        held = [set(step.state.bystanders) for step in (*one.steps[-3:], *other.steps[-1:]) if step.state]
+        held = [set(step[State].untrained) for step in (*one.steps[-3:], *other.steps[-1:])]
         if len(held) == 4 and len(other.steps) > 1 and held[0] != held[1] and held[2] - held[1] - held[3]:
             ranks.append(one.rank)
     if not ranks:
@@ -158,13 +161,13 @@ def _lost_bystander(straight: Run, resumed: Run, cut: int) -> Finding | None:
 
 
 def _lost(straight: Step, resumed: Step) -> list[str]:
-    one, other = straight.state, resumed.state
-    assert one and other
+    one, other = straight[State], resumed[State]
+    before, before_resumed = straight[Draws].before, resumed[Draws].before
     differs = {
         "weights": any(one.weights.get(name, digest) != digest for name, digest in other.weights.items()),
         "optimizer_state": one.optimizer != other.optimizer,
         "learning_rate": straight.learning_rates != resumed.learning_rates,
-        "random_state": any(one.random.get(name) != other.random.get(name) for name in straight.drew),
+        "random_state": any(before.get(name) != before_resumed.get(name) for name in straight[Draws].in_step),
         "data_position": not same_samples(straight, resumed),
     }
     return [kind for kind, is_lost in differs.items() if is_lost]

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe, require_complete
-from harness.checks.training import camps, outsiders
+from harness.checks.training import group_ranks_by, minority
 from harness.errors import Unverified
 from harness.evidence.run import Run
 from harness.results.verdict import Finding
@@ -90,11 +90,11 @@ def _unrepeated(first: _Draws, second: _Draws) -> Iterator[_Fault]:
 def _disagreements(draws: _Draws, group_size: int) -> Iterator[_Fault]:
     for stream in (stream for stream in draws if stream.rank % group_size == 0):
         members = range(stream.rank, stream.rank + group_size)
-        sides = camps((rank, draws.get(stream._replace(rank=rank))) for rank in members)
+        sides = group_ranks_by((rank, draws.get(stream._replace(rank=rank))) for rank in members)
         if len(sides) > 1:
             odd, usual = stream._replace(rank=sides[1][0]), sides[0][0]
             message = f"of {odd.place} differs from rank {usual}'s, in the same model-parallel group"
-            yield _Fault("group_disagrees", stream.generator, message, outsiders(sides) or members)
+            yield _Fault("group_disagrees", stream.generator, message, minority(sides) or members)
 
 
 def _overlaps(draws: _Draws, group_size: int) -> Iterator[_Fault]:

@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterable
 
 from harness.evidence.run import RankEvidence
-from harness.evidence.training import Step
+from harness.evidence.training import Step, Timing
 
 WARMUP_STEPS = 3
 
 
 def timed_steps(rank: RankEvidence, warmup: int) -> list[Step]:
     """The steps after warm-up. A run that is shorter keeps its last."""
-    return [step for step in rank.steps[warmup:] or rank.steps[-1:] if step.seconds > 0]
+    return [step for step in rank.steps[warmup:] or rank.steps[-1:] if step[Timing].seconds > 0]
 
 
 def compute_seconds(step: Step) -> float:
-    return step.seconds - step.waiting_seconds
+    return step[Timing].seconds - step[Timing].waiting_seconds
 
 
 def percentile(values: Iterable[float], percent: float) -> float:

@@ -6,15 +6,17 @@ from typing import Any, TypeVar
 from harness import wording
 from harness.checks.base import Runs, require_complete
 from harness.errors import Unverified
+from harness.evidence.instruments import InjectFaults, Recorder, RecordGradients, RecordLayout, RecordWeights
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec, Setting, Training
-from harness.evidence.training import TensorInfo
+from harness.evidence.training import Gradients, Layout, TensorInfo, Weights
 from harness.scenario import fill_placeholders
 from harness.scenario.job import BuiltIn, Job, Workload
 from harness.workloads import shapes
 
 MAIN = "training"
 T = TypeVar("T")
+_ALWAYS = (RecordWeights(), RecordGradients(), RecordLayout())
 
 
 def training(
@@ -34,7 +36,7 @@ def training(
             module="harness.workloads.train",
             args=args,
             steps=workload.steps,
-            users=False,
+            is_user_script=False,
             model_group_size=world_size // shares,
         )
     else:
@@ -54,12 +56,14 @@ def training(
             preseed=workload.preseed,
             model_group_size=parts,
         )
-    return program.model_copy(update=changes)
+    return program.model_copy(update=changes).with_instruments(*_ALWAYS)
 
 
-def main_spec(job: Job, setting: Setting) -> RunSpec:
-    program = training(job, setting, faults=list(job.faults), sketch_shares="data" in job.checks)
-    return RunSpec(name=MAIN, world_size=job.world_size, program=program)
+def main_spec(job: Job, setting: Setting, recorders: Iterable[Recorder]) -> RunSpec:
+    faults = [InjectFaults(faults=list(job.faults))] if job.faults else []
+    return RunSpec(
+        name=MAIN, world_size=job.world_size, program=training(job, setting).with_instruments(*recorders, *faults)
+    )
 
 
 def observe(runs: Runs, spec: RunSpec) -> Run:
@@ -68,7 +72,7 @@ def observe(runs: Runs, spec: RunSpec) -> Run:
     if not any(rank.steps for rank in run.ranks):
         require_complete(run)
         raise _no_steps(run)
-    if spec.world_size > 1 and not any(rank.traits.communicated for rank in run.ranks):
+    if spec.world_size > 1 and not any(rank.overview.communicated for rank in run.ranks):
         require_complete(run)
         joined = any(rank.joined for rank in run.ranks)
         raise Unverified(
@@ -85,27 +89,34 @@ def require_training(run: Run) -> None:
     require_complete(run)
     if idle := [rank.rank for rank in run.ranks if not rank.steps]:
         raise Unverified("no_steps", f"{wording.ranks(idle)} took no optimizer step")
-    if not any(norm > 0 for rank in run.ranks for step in rank.steps for norm in step.gradient_norms.values()):
+    if not any(norm > 0 for rank in run.ranks for step in rank.steps for norm in step[Gradients].norms.values()):
         raise Unverified(
             "no_gradients",
             "no step had a gradient other than zero or NaN, so nothing was trained",
-            "Does the optimizer hold the parameters of the model that runs, and is zero_grad called before backward?",
+            "Check that the optimizer holds the model's parameters, and that zero_grad does not follow backward.",
         )
 
 
 def tensors_of(rank: RankEvidence) -> dict[str, TensorInfo]:
-    return {name: info for step in rank.steps for name, info in step.tensors.items()}
+    return {name: info for step in rank.steps for name, info in step[Weights].new.items()}
+
+
+def model_signature(rank: RankEvidence) -> int:
+    """Equal on ranks that hold the same part of a model, whatever the order of its layers."""
+    first = rank.steps[0][Weights].new if rank.steps else {}
+    return hash(frozenset((name, *info.shape) for name, info in first.items()))
 
 
 def data_ranks(run: Run) -> list[RankEvidence]:
     """One rank for each share of the data."""
     leaders: dict[int, RankEvidence] = {}
     for rank in run.ranks:
-        leaders.setdefault(rank.rank if rank.traits.data_rank is None else rank.traits.data_rank, rank)
+        data_rank = rank[Layout].data_rank if rank.steps else None
+        leaders.setdefault(rank.rank if data_rank is None else data_rank, rank)
     return list(leaders.values())
 
 
-def camps(opinions: Iterable[tuple[int, T]]) -> list[list[int]]:
+def group_ranks_by(opinions: Iterable[tuple[int, T]]) -> list[list[int]]:
     """Ranks grouped by what they hold, the largest group first."""
     groups: dict[T, list[int]] = {}
     for rank, opinion in opinions:
@@ -113,7 +124,7 @@ def camps(opinions: Iterable[tuple[int, T]]) -> list[list[int]]:
     return sorted(groups.values(), key=lambda group: -len(group))
 
 
-def outsiders(groups: list[list[int]]) -> list[int]:
+def minority(groups: list[list[int]]) -> list[int]:
     """The ranks outside the largest group, if it is larger than any other."""
     if len(groups) < 2 or len(groups[0]) == len(groups[1]):
         return []
@@ -121,7 +132,7 @@ def outsiders(groups: list[list[int]]) -> list[int]:
 
 
 def _no_steps(run: Run) -> Unverified:
-    if skipped := max(rank.traits.unapplied_steps for rank in run.ranks):
+    if skipped := max(rank.overview.skipped_steps for rank in run.ranks):
         message = f"GradScaler skipped all {wording.count(skipped, 'step')}, because no gradient was finite"
         return Unverified("no_steps", message, "Look for a NaN in the loss, or lower the scaler's init_scale.")
     return Unverified(

@@ -36,7 +36,7 @@ def _gloo_sums() -> list[float]:
     import torch.distributed as dist
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    store = dist.HashStore()  # type: ignore[attr-defined]
+    store = dist.HashStore()
 
     def reduce(rank: int) -> tuple[float, object]:
         group: Any = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20))

@@ -1,5 +1,6 @@
 """Reads from a stack what a rank was doing, and on which of the user's lines."""
 
+import functools
 import os
 import re
 import sysconfig
@@ -12,7 +13,8 @@ from harness.evidence.record import Record
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _WORKLOADS = _PACKAGE + "workloads" + os.sep
-_UNSEEN = tuple(f"{_PACKAGE}rank{os.sep}{name}" for name in ("observer", "patching", "groups", "cpu_for_cuda", "links"))
+_PATCHING = ("hooks", "recorders", "interventions", "patching", "groups", "links")
+_UNSEEN = tuple(f"{_PACKAGE}rank{os.sep}{name}" for name in _PATCHING)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _C10D = "torch/distributed/distributed_c10d.py"
 _ACTIVITIES = (
@@ -103,6 +105,7 @@ def _from_program_start(frames: Sequence[FrameSummary]) -> Sequence[FrameSummary
     return frames
 
 
+@functools.cache
 def is_users(filename: str) -> bool:
     if filename.startswith(_PACKAGE):
         return filename.startswith(_WORKLOADS)

@@ -1,14 +1,17 @@
 """All that is known about one run once it has ended."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
+from harness.evidence import replay as replay  # its kinds must be known before an event is read
+from harness.evidence.instruments import Fault
 from harness.evidence.position import Position
-from harness.evidence.record import Record
-from harness.evidence.spec import Fault, RunSpec
-from harness.evidence.training import Step, Traits
+from harness.evidence.record import K, Record, find
+from harness.evidence.spec import RunSpec
+from harness.evidence.training import Overview, Step
 
 
 class Pending(Record):
@@ -64,7 +67,6 @@ class Ended(Record):
     hint: str | None = None
     retry: tuple[str, ...] = ()
     position: Position | None = None
-    final_weights: dict[str, int] = {}
     peak_memory: int | None = None  # bytes: CUDA's allocator peak, or resident memory
     settings: dict[str, Any] = {}  # seeds and flags, read back from torch
 
@@ -79,7 +81,7 @@ class Exited(Record):
 
 
 Event = Annotated[
-    Started | Joined | Step | Traits | Observation | Injected | Snapshot | Ended | Exited, Field(discriminator="kind")
+    Started | Joined | Step | Overview | Observation | Injected | Snapshot | Ended | Exited, Field(discriminator="kind")
 ]
 
 
@@ -90,7 +92,7 @@ class RankEvidence:
     environment: dict[str, Any] = field(default_factory=dict)
     joined: Joined | None = None
     steps: list[Step] = field(default_factory=list)
-    traits: Traits = field(default_factory=Traits)
+    overview: Overview = field(default_factory=Overview)
     observations: list[dict[str, Any]] = field(default_factory=list)
     injected: list[Fault] = field(default_factory=list)
     snapshot: Snapshot | None = None
@@ -98,6 +100,13 @@ class RankEvidence:
     exited: Exited | None = None
     frozen: bool = False  # it did not answer, and was aborted for its stack
     left_at: float | None = None  # when it ended or exited, on the judge's clock
+
+    def __getitem__(self, kind: type[K]) -> K:
+        """A recorder's record of the whole run."""
+        return find(self.overview.records, kind)
+
+    def has(self, kind: type[K]) -> bool:
+        return kind.__name__ in self.overview.records
 
     @property
     def done(self) -> bool:
@@ -122,6 +131,15 @@ class Run:
     outcome: Outcome = "complete"
     timeout: float = 0
     lost_nodes: dict[int, str] = field(default_factory=dict)  # node -> what happened to it
+
+    __pydantic_config__ = Record.model_config
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(TypeAdapter(Run).dump_json(self))
+
+    @staticmethod
+    def load(path: Path) -> "Run":
+        return TypeAdapter(Run).validate_json(path.read_bytes())
 
     @property
     def complete(self) -> bool:

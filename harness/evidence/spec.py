@@ -4,25 +4,14 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from harness.evidence.record import Record
-
-NODE_FAULTS = ("stop_node", "partition")
+from harness.evidence.instruments import Instrument, Recorder
+from harness.evidence.record import ByKind, Record, by_kind
 
 
 class Determinism(Record):
     mode: Literal["strict", "warn", "off", "fast"] = "strict"
     cublas_workspace: str = ":4096:8"
     launch_blocking: bool = False
-
-
-class Fault(Record):
-    """Injected at optimizer step `step`: into `rank`, or for NODE_FAULTS into `node`."""
-
-    kind: Literal["kill", "hang", "slow", "bitflip", "nan", "stop_node", "partition"]
-    rank: int | None = None
-    node: int | None = None
-    step: int = 1
-    seconds: float = 0.25  # what `slow` adds to each step from `step` on
 
 
 class Probe(Record):
@@ -33,19 +22,6 @@ class Probe(Record):
     options: dict[str, Any] = {}
 
 
-class Anchoring(Record):
-    """How a run takes part in `parity`. Dropout is off in all of them."""
-
-    role: Literal["store", "follow", "watch"]  # follow: compare with what was stored, and then take its place
-    folder: str = "anchors"  # in the job's scratch space
-    store_weights: bool = False
-    autocast: bool = True
-    batch_factor: int = 1  # a loader's batch is this many of the script's batches...
-    repeat_batch: bool = False  # ...or its one batch this many times
-    perturbation: float = 0  # rounding units by which the weights are changed while gradients are computed
-    perturbation_seed: int = 0
-
-
 class Training(Record):
     """Runs a script or module under the observer."""
 
@@ -54,25 +30,31 @@ class Training(Record):
     module: str | None = None
     args: list[str] = []  # `{checkpoint}` stands for a path in the view's scratch space
     steps: int  # park after this many
-    users: bool = True  # the user's own code: it gets a view of the folder and mixed hash seeds
+    is_user_script: bool = True  # it gets a view of the folder and mixed hash seeds
     preseed: bool = False
     model_group_size: int = 1  # this many ranks in a row share their samples
     view: str | None = None  # runs that name the same view see each other's files
     swap_hash_seeds: bool = False
-    map_cuda: bool = False
-    faults: list[Fault] = []
-    anchoring: Anchoring | None = None
-    record_state: bool = False  # digests of the optimizer and of random generators, before each step
-    trace_nonfinite: bool = False  # look at gradients before they are reduced
-    count_flops: bool = False
-    sketch_shares: bool = False  # hash the whole dataset, which takes seconds if it is large
+    instruments: ByKind = {}
+
+    def with_instruments(self, *instruments: Instrument) -> "Training":
+        return self.model_copy(update={"instruments": self.instruments | by_kind(*instruments)})
 
 
 class RunSpec(Record):
     name: str  # names the logs, and tells a second run from the first
     world_size: int
     program: Probe | Training = Field(discriminator="kind")
-    vital: bool = True  # a crash or hang in it fails `liveness`; otherwise the check that asked decides
+    counts_for_liveness: bool = True  # otherwise the check that asked decides what a crash or hang means
+    copies: bool = False  # each process runs the program alone, as rank 0 of a world of one
+
+    @property
+    def recorders(self) -> list[Recorder]:
+        instruments = self.program.instruments.values() if isinstance(self.program, Training) else ()
+        return [instrument for instrument in instruments if isinstance(instrument, Recorder)]
+
+    def has(self, kind: type[Instrument]) -> bool:
+        return isinstance(self.program, Training) and kind.__name__ in self.program.instruments
 
 
 class Setting(Record):

@@ -4,9 +4,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from harness.evidence.instruments import Fault
 from harness.evidence.record import Record
 from harness.evidence.run import Event
-from harness.evidence.spec import Fault, RunSpec, Setting
+from harness.evidence.spec import RunSpec, Setting
 
 if TYPE_CHECKING:  # agents import this module, and read no scenario
     from harness.scenario.job import Job
@@ -52,11 +53,8 @@ class Fleet(Protocol):
     def inject(self, fault: Fault) -> None:
         """Carries out a node fault."""
 
-    def free_bytes(self) -> int:
-        """In the scratch space of the fullest node."""
-
-    def share(self, folder: str) -> None:
-        """Makes a folder in node 0's scratch space appear in every node's."""
+    def share(self, folder: str, with_all: bool) -> None:
+        """Gives node 0, or every node, all the files that any node has in this folder of its scratch space."""
 
 
 class Launcher(Protocol):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from harness.errors import HarnessError, Unverified
 from harness.evidence.assignment import Assignment
+from harness.evidence.instruments import RecordForReplay
 from harness.evidence.spec import RunSpec, Setting, Training
 from harness.launch import variables
 from harness.launch.fleet import Hardware, Message, node_of, ranks_per_node
@@ -36,7 +37,7 @@ class Host:
         self._in_use: set[NodeProcess] = set()
         self._links: dict[int, Link] = {}
         self._selector = selectors.DefaultSelector()
-        self._disposable_view: Path | None = None
+        self._disposable_views: set[Path] = set()
 
     def fileno(self) -> int:
         """Readable when `poll` has something to do."""
@@ -70,7 +71,7 @@ class Host:
             return int(listener.getsockname()[1])
 
     def start(self, spec: RunSpec, setting: Setting, ranks: Iterable[int], address: str, port: int) -> None:
-        view_root = self._view(spec, setting)
+        self._clear_recording(spec)
         placed = {rank: node_of(rank, spec, setting) for rank in ranks}
         several_nodes = len(set(placed.values())) > 1
         for rank, node in placed.items():
@@ -78,6 +79,7 @@ class Host:
             if several_nodes and setting.backend == "nccl":
                 gpus = variables.gpus_of_local_node(setting, node, ranks_per_node(spec, setting))
                 rank_variables["CUDA_VISIBLE_DEVICES"] = gpus
+            view_root = self._view(spec, setting, rank)
             assignment = Assignment(
                 spec=spec,
                 setting=setting,
@@ -135,13 +137,10 @@ class Host:
                 node.close()
         while self._links:
             messages += [message for message in self._links.popitem()[1].close() if isinstance(message.content, bytes)]
-        if self._disposable_view:
-            shutil.rmtree(self._disposable_view, ignore_errors=True)
-        self.trouble = self._disposable_view = None
+        while self._disposable_views:
+            shutil.rmtree(self._disposable_views.pop(), ignore_errors=True)
+        self.trouble = None
         return messages
-
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self.scratch).free
 
     def end_job(self) -> None:
         self.stop()
@@ -174,12 +173,18 @@ class Host:
             self._nodes.pop(next(iter(self._nodes))).close()
         return node
 
-    def _view(self, spec: RunSpec, setting: Setting) -> Path | None:
-        if not (isinstance(spec.program, Training) and spec.program.users):
+    def _clear_recording(self, spec: RunSpec) -> None:
+        """An earlier try may have been killed while it wrote."""
+        for recorder in spec.recorders:
+            if isinstance(recorder, RecordForReplay):
+                shutil.rmtree(self.scratch / recorder.folder, ignore_errors=True)
+
+    def _view(self, spec: RunSpec, setting: Setting, rank: int) -> Path | None:
+        if not (isinstance(spec.program, Training) and spec.program.is_user_script):
             return None
-        root = self.scratch / f"view-{spec.program.view or ''}"
+        root = self.scratch / f"view-{rank if spec.copies else spec.program.view or ''}"
         if not spec.program.view:
-            self._disposable_view = root
+            self._disposable_views.add(root)
         if not root.exists():
             try:
                 build_view(Path(setting.folder), root)

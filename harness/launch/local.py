@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from harness.errors import Unverified
-from harness.evidence.spec import NODE_FAULTS, Fault, RunSpec, Setting
+from harness.evidence.instruments import NODE_FAULTS, Fault
+from harness.evidence.spec import RunSpec, Setting
 from harness.launch.fleet import Fleet, Hardware, Message
 from harness.launch.host import Host
 from harness.scenario.job import Job
@@ -73,8 +74,5 @@ class _LocalFleet:
     def inject(self, fault: Fault) -> None:
         raise AssertionError("jobs with node faults get no local fleet")
 
-    def free_bytes(self) -> int:
-        return self._host.free_bytes()
-
-    def share(self, folder: str) -> None:
+    def share(self, folder: str, with_all: bool) -> None:
         """Local nodes have one scratch space."""

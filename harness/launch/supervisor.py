@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 
+from harness.evidence.instruments import NODE_FAULTS
 from harness.evidence.run import (
     Ended,
     Event,
@@ -16,8 +17,8 @@ from harness.evidence.run import (
     Snapshot,
     Started,
 )
-from harness.evidence.spec import NODE_FAULTS, RunSpec, Setting
-from harness.evidence.training import Step, Traits
+from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.training import Overview, Step
 from harness.launch import stall
 from harness.launch.fleet import Fleet, Message, node_of
 
@@ -142,8 +143,8 @@ class Supervisor:
                 self._on_step(event.number)
             case Observation():
                 rank.observations.append(event.value)
-            case Traits():
-                rank.traits = event
+            case Overview():
+                rank.overview = event
             case Started():
                 rank.environment = event.environment
             case Joined():

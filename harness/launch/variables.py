@@ -21,13 +21,15 @@ def hash_seed(spec: RunSpec | None, setting: Setting, rank: int = 0) -> str:
     pinned = setting.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
     if pinned.isdigit():
         return pinned
-    if spec and isinstance(spec.program, Training) and spec.program.users:
+    if spec and isinstance(spec.program, Training) and spec.program.is_user_script:
         return _HASH_SEEDS[(rank + spec.program.swap_hash_seeds) % 2]
     return _HASH_SEEDS[0]
 
 
 def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, port: int) -> dict[str, str]:
     """What torchrun would set, and what makes frameworks join the job instead of training alone."""
+    if spec.copies:
+        return _copy_variables(spec, setting, rank, address, port)
     per_node = ranks_per_node(spec, setting)
     nodes = spec.world_size // per_node
     accelerator = "cpu" if setting.device == "cpu" else "cuda"
@@ -69,6 +71,15 @@ def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, por
         defaults |= {f"SLURM_{name}": value for name, value in (place | sizes).items()}
     merged = {**defaults, **setting.env, **torchrun, "HARNESS_SEED": setting.seed}
     return {name: str(value) for name, value in merged.items()}
+
+
+def _copy_variables(spec: RunSpec, setting: Setting, rank: int, address: str, port: int) -> dict[str, str]:
+    """Each copy is rank 0 of a world of one, on the GPU of the rank that it replays."""
+    alone = spec.model_copy(update={"world_size": 1, "copies": False})
+    variables = rank_variables(alone, setting, 0, address, port)
+    if setting.device == "cuda":
+        variables["HARNESS_GPU"] = str(rank % ranks_per_node(spec, setting))
+    return variables
 
 
 def gpus_of_local_node(setting: Setting, node: int, per_node: int) -> str:

@@ -41,6 +41,13 @@ def describe(device: torch.device) -> dict[str, Any]:
     return described | _describe_gpu(device) if device.type == "cuda" else described
 
 
+def show_only_gpu(index: int) -> None:
+    """Before CUDA starts. Counting asks NVML, which does not start it."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else [str(number) for number in range(torch.cuda.device_count())]
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
+
+
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)

@@ -14,13 +14,14 @@ from harness.errors import Unverified
 from harness.evidence.assignment import Assignment
 from harness.evidence.run import Ended, Started
 from harness.evidence.spec import Probe, Training
-from harness.rank import cpu_for_cuda, environment, fabric, links, process, programs
+from harness.rank import environment, lightning_fabric, links, process, programs
 from harness.rank.channel import Channel
 from harness.rank.context import Park
 from harness.rank.groups import Groups
-from harness.rank.observer import Observer
+from harness.rank.hooks.observer import Observer
 from harness.rank.patching import Function, wrap
 from harness.rank.watcher import Watcher
+from harness.torch_compat import MissingName
 
 _LONGEST_MESSAGE = 2000
 _NONDETERMINISTIC = re.compile(r"(.*?) does not have a deterministic implementation")
@@ -52,6 +53,8 @@ class _Rank:
             self._park()
         except Unverified as problem:
             self._channel.give_up(problem.reason, problem.message, problem.hint)
+        except MissingName as missing:
+            self._channel.give_up("missing_torch_name", str(missing))
         except BaseException as error:
             traceback.print_exc()
             self._fail("raised", f"{type(error).__name__}: {error}".removesuffix(": "), error)
@@ -66,6 +69,8 @@ class _Rank:
         if mode.mode != "off" or mode.launch_blocking:  # `off` leaves the user's own variables alone
             seeding.set_determinism(mode)
         if setting.device == "cuda":
+            if gpu := os.environ.get("HARNESS_GPU"):
+                environment.show_only_gpu(int(gpu))
             self._device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
             torch.cuda.set_device(self._device)
             if mode.mode == "fast":
@@ -81,15 +86,13 @@ class _Rank:
             programs.run_probe(self._assignment, program, self._device, self._channel)
             return
         self._observer = Observer(self._assignment, program, self._device, self._channel, self._groups, self._park)
-        self._prepare_for(program, self._observer)
+        self._prepare_for(program)
         programs.run_as_main(self._assignment, program)
 
-    def _prepare_for(self, program: Training, observer: Observer) -> None:
+    def _prepare_for(self, program: Training) -> None:
         if self._assignment.view_root:
             links.protect(self._assignment.view_root)
-            fabric.accept_arguments()
-        if program.map_cuda:
-            cpu_for_cuda.install(observer.note_mapped_cuda)
+            lightning_fabric.accept_arguments()
         if program.preseed:
             seeding.seed_everything(self._assignment.setting.seed)
 
@@ -108,9 +111,10 @@ class _Rank:
 
     def _last_word(self, how: Literal["finished", "parked"]) -> Ended:
         self._groups.collectives()  # reports a group that was joined out of sight
+        if self._observer:
+            self._observer.finish()
         return Ended(
             how=how,
-            final_weights=self._observer.finish() if self._observer else {},
             peak_memory=environment.peak_memory(self._device),
             settings=self._settings(),
         )

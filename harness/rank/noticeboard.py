@@ -6,7 +6,7 @@ A process of its own, since the one that judges never imports torch.
 import sys
 from datetime import timedelta
 
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore
 
 if __name__ == "__main__":
     host, port, seconds, key, *value = sys.argv[1:]

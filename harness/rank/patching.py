@@ -3,13 +3,21 @@
 import functools
 import importlib.abc
 import importlib.util
+import os
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+
+from harness.evidence.position import is_users
+from harness.torch_compat import Private, dispatch_mode
 
 Function = Callable[..., Any]
+FunctionT = TypeVar("FunctionT", bound=Function)
 
 
 def wrap(owners: object, name: str, wrapper: Function) -> None:
@@ -21,8 +29,50 @@ def wrap(owners: object, name: str, wrapper: Function) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    vars(wrapped)["__prepare_scriptable__"] = lambda: original  # TorchScript compiles that instead
     for owner in owners:
         setattr(owner, name, wrapped)
+
+
+def uncompiled(function: FunctionT) -> FunctionT:
+    """torch.compile runs it as it is, with all that it calls."""
+    return cast(FunctionT, torch.compiler.disable(function))
+
+
+def wrap_private(private: Private, wrapper: Function) -> None:
+    wrap(private.owner, private.name, wrapper)
+
+
+def intercept_operators(handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+    """Every operator of this thread and of its backward passes becomes `handler(operator, args, kwargs)`."""
+
+    class Interceptor(dispatch_mode.value):  # type: ignore[misc, name-defined]
+        def __torch_dispatch__(self, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(operator, args, kwargs or {})
+
+    Interceptor().__enter__()
+
+
+def users_frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame for frame in frames if is_users(frame.f_code.co_filename))
+
+
+def users_line() -> str:
+    """The same in every process and view."""
+    frame = next(users_frames(), None)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def called_by_user() -> str | None:
+    """The name of the library function that the user's code is in. None if it called a wrapper here directly."""
+    called = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if is_users(frame.f_code.co_filename):
+            return None if called is None or called.co_filename == __file__ else called.co_name
+        called = frame.f_code
+    return None
 
 
 def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:

@@ -22,7 +22,7 @@ from harness.seeding import seed_everything
 
 def run_as_main(assignment: Assignment, program: Training) -> None:
     root = assignment.view_root or ""
-    if program.users:
+    if program.is_user_script:
         os.chdir(root + assignment.setting.folder)
         os.environ["PWD"] = os.getcwd()
     checkpoint = os.path.join(root or assignment.scratch, "harness-checkpoint")
@@ -31,7 +31,7 @@ def run_as_main(assignment: Assignment, program: Training) -> None:
     vars(main)["__builtins__"] = builtins
     if program.script is None:
         sys.argv = ["-m", *arguments]
-        if program.users:
+        if program.is_user_script:
             sys.path.insert(0, os.getcwd())
         vars(runpy)["_run_module_as_main"](program.module)
         return

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import pkgutil
 import socket
 import time
 import weakref
@@ -10,11 +11,10 @@ from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
 
-from harness.evidence import run
 from harness.evidence.assignment import Assignment
-from harness.evidence.record import Record
+from harness.evidence.instruments import Instrument
+from harness.evidence.record import Record, all_kinds
 from harness.rank import main
 from harness.rank.resolver import without_dns
 
@@ -32,12 +32,18 @@ def preload() -> None:
     """Does once, in the node process, what each rank would otherwise do for itself."""
     for module in (*_PRELOADED, *filter(None, os.environ.get("HARNESS_PRELOAD", "").split(","))):
         importlib.import_module(module)
-    for record in (Assignment, *vars(run).values()):
-        if isinstance(record, type) and issubclass(record, Record):
-            record.model_rebuild()
+    for kind in all_kinds():
+        if issubclass(kind, Instrument) and hasattr(kind, "listener"):
+            pkgutil.resolve_name(kind.listener)
+    for record in _subclasses(Record):
+        record.model_rebuild()
     # Or every rank would unregister torch's operators on its way out, which takes longer than a small check.
     for finalizer in vars(weakref.finalize)["_registry"]:
         finalizer.atexit = False
+
+
+def _subclasses(kind: type[Record]) -> list[type[Record]]:
+    return [record for child in kind.__subclasses__() for record in (child, *_subclasses(child))]
 
 
 def play(role: str, payload: str, *handles: Connection) -> None:
@@ -58,7 +64,7 @@ def _host_store(listener: int) -> None:
     parent = os.getppid()
     with socket.socket(fileno=os.dup(listener)) as bound:
         address, port = bound.getsockname()[:2]
-    store = TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     while os.getppid() == parent:
         time.sleep(1)
     del store

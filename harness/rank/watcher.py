@@ -9,7 +9,7 @@ from collections.abc import Callable
 from harness.evidence.assignment import Assignment
 from harness.evidence.position import innermost
 from harness.evidence.run import Snapshot
-from harness.rank import recorder
+from harness.rank import flight_recorder
 from harness.rank.channel import Channel
 from harness.rank.groups import Groups
 
@@ -39,7 +39,9 @@ class Watcher(threading.Thread):
         stalled, self._progress = progress == self._progress, progress
         # CUDA calls return at once, so there a rank waits wherever it next reads a value.
         in_torch = "/torch/" in innermost(frames).filename or self._assignment.setting.device == "cuda"
-        pending = recorder.pending(self._groups.members) if stalled and (in_torch or position.in_collective) else []
+        pending = (
+            flight_recorder.pending(self._groups.members) if stalled and (in_torch or position.in_collective) else []
+        )
         return Snapshot(
             progress=progress,
             cpu_seconds=time.process_time() - time.thread_time(),

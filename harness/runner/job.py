@@ -10,6 +10,7 @@ from harness.checks import CHECKS
 from harness.checks import baseline as baseline_check
 from harness.checks.base import Judgement, undecided, unverified
 from harness.errors import HarnessError, Interrupted, Unverified
+from harness.evidence.record import NotRecorded
 from harness.launch.fleet import Launcher
 from harness.progress import Progress
 from harness.results.folder import ResultsFolder
@@ -21,6 +22,7 @@ from harness.runner.signals import Signals
 from harness.runner.verdicts import Outcome, job_result, rank_verdicts
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
+from harness.torch_compat import MissingName
 
 
 def run_job(
@@ -40,7 +42,7 @@ def run_job(
         try:
             with signals.interruptible():
                 fleet = stack.enter_context(launcher.fleet(job))
-                runs = JobRuns(fleet, setting.resolve(job, fleet), logs, progress)
+                runs = JobRuns(job, fleet, setting.resolve(job, fleet), logs, progress)
         except (HarnessError, Interrupted) as obstacle:
             outcome.judgements = dict.fromkeys(job.checks, _undecided(obstacle))
         else:
@@ -64,9 +66,18 @@ def _judge_checks(outcome: Outcome, runs: JobRuns, progress: Progress, signals: 
     for name in sorted(job.checks, key=lambda name: name == ALWAYS):  # `liveness` looks back on all the runs
         progress.check_started(name)
         runs.asked = outcome.runs_of[name] = []
-        judged[name] = _judged(partial(CHECKS[name].judge, job, job.checks[name], runs), signals)
+        judged[name] = _judged(partial(_judge, name, job, runs), signals)
     outcome.judgements = {name: judged[name] for name in job.checks}
     outcome.setting, outcome.runs, outcome.mapped_cuda = runs.setting, runs.so_far, runs.maps_cuda
+
+
+def _judge(name: str, job: Job, runs: JobRuns) -> Judgement:
+    try:
+        return CHECKS[name].judge(job, job.checks[name], runs)
+    except NotRecorded:
+        if missing := [why for run in runs.asked for rank in run.ranks for why in rank.overview.unavailable]:
+            raise MissingName(missing[0]) from None
+        raise
 
 
 def _judged(judge: Callable[[], Judgement], signals: Signals) -> Judgement:
@@ -82,6 +93,9 @@ def _undecided(obstacle: BaseException) -> Judgement:
         return unverified("interrupted", "a signal stopped the harness before this was decided")
     if isinstance(obstacle, Unverified):
         return undecided(obstacle)
+    if isinstance(obstacle, MissingName):
+        message = f"{obstacle}. Use a version of torch that the harness is tested with, or upgrade the harness."
+        return Judgement("error", message, "missing_torch_name")
     if isinstance(obstacle, HarnessError):
         return Judgement("error", str(obstacle), "harness_error")
     message = f"the harness failed with {type(obstacle).__name__}: {obstacle}"

@@ -1,18 +1,24 @@
 """Gives checks the runs that they ask for, each run once."""
 
+import itertools
 import re
 from functools import partial
 
 from harness import wording
+from harness.checks import CHECKS
+from harness.checks.training import main_spec
 from harness.errors import HarnessError, Unverified
+from harness.evidence.instruments import CudaOnCpu
 from harness.evidence.run import Ended, Run
 from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.training import CudaMapped
 from harness.launch.fleet import Fleet
 from harness.launch.supervisor import Supervisor
 from harness.progress import Progress
 from harness.runner.logs import Logs
+from harness.scenario.job import Job
+from harness.torch_compat import MissingName
 
-_SPARE_BYTES = 64 << 20
 _ABOUT_CUDA = re.compile(
     r"not compiled with CUDA|no CUDA GPUs|no NVIDIA driver|dummy base class|'CUDA' backend|NCCL built in|_cuda_\w+'"
     r"|CUDA driver version is insufficient|no CUDA-capable device",
@@ -21,8 +27,10 @@ _ABOUT_CUDA = re.compile(
 
 
 class JobRuns:
-    def __init__(self, fleet: Fleet, setting: Setting, logs: Logs, progress: Progress) -> None:
+    def __init__(self, job: Job, fleet: Fleet, setting: Setting, logs: Logs, progress: Progress) -> None:
         self.setting = setting
+        declared = (CHECKS[name].recorders(job, options, setting) for name, options in job.checks.items())
+        self.main = main_spec(job, setting, itertools.chain.from_iterable(declared))
         self.shares_files = fleet.shares_files
         self.so_far: list[Run] = []
         self.asked: list[Run] = []  # with repeats, so that the runner can tell which check used which
@@ -40,30 +48,26 @@ class JobRuns:
         if obstacle := run.obstacle:
             if obstacle.reason == "harness_error":
                 raise HarnessError(f"{obstacle.message}. This is a fault of the harness; the log has its traceback.")
+            if obstacle.reason == "missing_torch_name":
+                raise MissingName(obstacle.message)
             raise Unverified(obstacle.reason or "unable", obstacle.message, obstacle.hint, obstacle.retry)
         return run
 
-    def reserve(self, number_of_bytes: int) -> None:
-        if number_of_bytes + _SPARE_BYTES > (free := self._fleet.free_bytes()):
-            raise Unverified(
-                "no_scratch_space",
-                f"this needs {wording.size(number_of_bytes + _SPARE_BYTES)} of scratch space, "
-                f"and {wording.size(free)} is free",
-                "Point TMPDIR at a folder with more room, or use fewer steps.",
-            )
+    def share(self, folder: str, with_all: bool) -> None:
+        self._fleet.share(folder, with_all)
 
     def _run_where_it_can(self, spec: RunSpec) -> Run:
         """A script that dies before its first step, or for lack of CUDA, gets one try with the CPU standing in."""
         program = spec.program
-        if not (isinstance(program, Training) and program.users and self.setting.device == "cpu"):
+        if not (isinstance(program, Training) and program.is_user_script and self.setting.device == "cpu"):
             return self._run(spec)
-        mapped_spec = spec.model_copy(update={"program": program.model_copy(update={"map_cuda": True})})
+        mapped_spec = spec.model_copy(update={"program": program.with_instruments(CudaOnCpu())})
         if self.maps_cuda:
             return _noting_cuda(self._run(mapped_spec))
         run = self._run(spec)
-        if not run.obstacle and (_gave_up_at_once(run) or _lacking_cuda(run)):
+        if spec.counts_for_liveness and not run.obstacle and (_gave_up_at_once(run) or _lacking_cuda(run)):
             mapped = self._run(mapped_spec)
-            if any(rank.traits.mapped_cuda for rank in mapped.ranks):
+            if any(rank.has(CudaMapped) and rank[CudaMapped].was_used for rank in mapped.ranks):
                 self.maps_cuda = True
                 return _noting_cuda(mapped)
         return _noting_cuda(run)
@@ -71,13 +75,9 @@ class JobRuns:
     def _run(self, spec: RunSpec) -> Run:
         log = partial(self._logs.write, spec.name)
         try:
-            run = Supervisor(self._fleet, spec, self.setting, log, self._progress.stepped).run()
+            return Supervisor(self._fleet, spec, self.setting, log, self._progress.stepped).run()
         except OSError as error:
             raise HarnessError(f"cannot run {wording.count(spec.world_size, 'rank')}: {error}") from error
-        anchoring = spec.program.anchoring if isinstance(spec.program, Training) else None
-        if anchoring and anchoring.role == "store" and run.complete:
-            self._fleet.share(anchoring.folder)
-        return run
 
 
 def _gave_up_at_once(run: Run) -> bool:

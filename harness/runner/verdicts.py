@@ -11,6 +11,7 @@ from harness.checks.base import Judgement
 from harness.checks.training import MAIN
 from harness.evidence.run import Run
 from harness.evidence.spec import Setting
+from harness.evidence.training import Weights
 from harness.results.verdict import Check, JobResult, RankVerdict, Status, worst
 from harness.runner.expectation import apply_expectation
 from harness.runner.severity import apply_severity, unused_accepts
@@ -164,5 +165,5 @@ def _weights_digest(outcome: Outcome) -> dict[str, str]:
     main = next((run for run in outcome.runs if run.spec.name == MAIN and run.complete), None)
     if main is None or not all(rank.steps for rank in main.ranks):
         return {}
-    distinct = dict.fromkeys(repr(sorted(rank.steps[-1].weights.items())) for rank in main.ranks)
+    distinct = dict.fromkeys(repr(sorted(rank.steps[-1][Weights].parameters.items())) for rank in main.ranks)
     return {"weights_digest": xxhash.xxh3_64_hexdigest("".join(distinct).encode())}

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.evidence.spec import Determinism, Fault
+from harness.evidence.instruments import Fault
+from harness.evidence.spec import Determinism
 from harness.scenario import limits
 from harness.scenario.coercion import dotted
 from harness.scenario.job import BuiltIn, Expectation, Job, Script, Workload

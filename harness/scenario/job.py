@@ -7,7 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from harness.evidence.spec import Determinism, Fault
+from harness.evidence.instruments import Fault
+from harness.evidence.spec import Determinism
 from harness.workloads.shapes import Shape, data_parallel_size
 
 

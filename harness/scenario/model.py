@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from harness.evidence.spec import NODE_FAULTS
+from harness.evidence.instruments import NODE_FAULTS
 from harness.scenario.fields import (
     Accepted,
     Backend,

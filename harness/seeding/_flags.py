@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from harness import torch_compat
 from harness.seeding import _l2_fetch, _tf32
 
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUDA_LAUNCH_BLOCKING", "HOROVOD_FUSION_THRESHOLD")
@@ -52,7 +53,7 @@ def restored() -> Iterator[None]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     # use_deterministic_algorithms overwrites the compiler's own flag.
-    compiler = sys.modules.get("torch._inductor.config")
+    compiler = sys.modules.get(torch_compat.compiler_config.module)
     compiler_deterministic = getattr(compiler, "deterministic", None)
     cudnn = torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
     tf32 = _tf32.Tf32State.read()

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from harness import torch_compat
+
 if TYPE_CHECKING:
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -45,8 +47,8 @@ def flop_counter() -> "FlopCounterMode":
 
     # torch's counter knows the GPU's fused attention, but takes the CPU's for free.
     cpu_attention = {
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward_flops,
+        torch_compat.cpu_attention.value: _attention_flops,
+        torch_compat.cpu_attention_backward.value: _attention_backward_flops,
     }
     return FlopCounterMode(display=False, custom_mapping=cpu_attention)
 

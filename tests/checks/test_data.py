@@ -189,3 +189,33 @@ def test_own_sampler_that_keeps_an_epoch_must_shuffle_by_it_or_not_at_all(train,
 
 def test_pass_says_when_no_second_epoch_was_seen(train):
     assert "too little of a second epoch" in train(["data"], epochs=1, epoch="").passed("data")
+
+
+REPEATING = """
+    class Repeating:
+        def __iter__(self):
+            return iter([index for index in range(96) for _ in range(3)][{}][: 96 // world])
+    loader = DataLoader(dataset, 8, sampler={})
+"""
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_repeated_augmentation_is_no_fault_unless_nothing_shards_it(train, world_size):
+    scenario = {"world_size": world_size}
+    sharded, whole = (AUGMENTED + REPEATING.format(part, "Repeating()") for part in ("rank::world", ":"))
+    assert "repeats them in one process" in train(["data"], scenario, **loaded(sharded)).passed("data")
+    assert train(["data"], scenario, **loaded(whole)).finding("data").code == "shared_samples"
+
+
+def test_repeating_sampler_that_one_process_does_not_use(train):
+    train(["data"], **loaded(AUGMENTED + REPEATING.format("rank::world", "Repeating() if world > 1 else None"))).passed(
+        "data"
+    )
+
+
+def test_ranks_that_draw_from_one_stream_are_told_to_offset_the_seed(train):
+    parts = {
+        "setup": "text = torch.randn(100_000, 6)\nif rank == 0: torch.randint(100_000, (24,))",
+        "batches": "[(text[torch.randint(100_000, (12,))], labels[:12]) for _ in range(8)]",
+    }
+    assert "Offset the data's seed by the rank" in train(["data"], **parts).finding("data").hint

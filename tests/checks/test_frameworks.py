@@ -39,19 +39,14 @@ def test_bare_lightning_objects_join_the_job(check, name, arguments):
     check(name, checks=["replicas"], without=[arguments]).passed("replicas")
 
 
-def test_accelerate(check):
-    check("accelerate_loop", "--seedable", "--no-cpu-flag").passed("parity")
-
-
-def test_accelerate_s_own_shuffle_is_unverified(check):
-    ran = check("accelerate_loop")
-    assert ran.unverified("parity") == "other_samples"
-    assert "use_seedable_sampler" in ran.job.check("parity").findings[0].hint
+def test_accelerate_with_its_own_shuffle(check):
+    check("accelerate_loop", "--no-cpu-flag").passed("parity")
 
 
 def test_transformers_trainer_with_dropout(check):
-    assert "dropout was off" in check("hf_trainer", "--dropout", "0.1", "--ragged").passed("parity")
+    assert "dropout" not in check("hf_trainer", "--dropout", "0.1", "--ragged").passed("parity")
 
 
 def test_transformers_trainer_without_token_average_fails(check):
-    assert check("hf_trainer", "--ragged", "--no-token-average", checks=["parity"]).finding("parity").step == 1
+    finding = check("hf_trainer", "--ragged", "--no-token-average", checks=["parity"]).finding("parity")
+    assert (finding.step, "Rank 0 divides its loss by" in finding.hint) == (1, True)

@@ -111,3 +111,14 @@ def test_text_that_is_not_utf8_and_a_flood_of_output_survive(train):
     log = (ran.folder / "test/logs/rank-0.log").read_bytes()
     assert all(part in log for part in (b"first", b"of output cut here", b"last"))
     assert len(log) < 2_200_000
+
+
+@pytest.mark.parametrize("backward", ["(0 * loss).backward()", "loss.backward()\noptimizer.zero_grad()"])
+def test_model_that_gets_no_gradient_in_any_step_fails(train, backward):
+    ran = train(["replicas"], backward=backward)
+    assert ran.finding("liveness").code == "zero_gradients"
+    assert ran.job.check("replicas").reason == "no_gradients"
+
+
+def test_gradients_that_are_zero_only_at_first_are_no_fault(train):
+    train(["replicas"], backward="(loss * (step > 3)).backward()").passed("liveness")

@@ -49,3 +49,25 @@ def test_warn_mode_lists_nondeterministic_ops(train):
     assert (
         "deterministic" in train(["repeatable"], {"determinism": "strict"}, before=unpool).finding("liveness").message
     )
+
+
+@pytest.mark.parametrize(
+    ("parts", "named"),
+    [
+        ({"before": "x = x + np.random.rand()"}, "numpy's global generator"),
+        ({"before": "x = x + random.random()"}, "Python's generator"),
+        ({"setup": "noise = np.random.default_rng()", "before": "x = x + noise.random()"}, "The generator `noise`"),
+        ({"seed": "np.random.seed(0)"}, "torch's generator"),
+    ],
+)
+def test_script_that_seeds_fails_with_the_generator_that_it_forgot(train, parts, named):
+    hint = train(**parts).finding("repeatable").hint
+    assert hint.startswith(f"{named} is not seeded") and hint.count("not seeded") == 1
+
+
+@pytest.mark.parametrize("seed", ["", "torch.manual_seed(random.randrange(1 << 30))"], ids=["none", "random"])
+def test_script_that_seeds_nothing_gets_a_warning_unless_the_check_is_named(train, seed):
+    ran = train(seed=seed, setup="features.copy_(torch.arange(576.0).view(96, 6).sin())")
+    assert ran.passed("repeatable")
+    assert [finding.code for finding in ran.job.check("repeatable").warnings] == ["not_seeded"]
+    assert train(["repeatable"], seed=seed).finding("repeatable").code == "initial_weights"

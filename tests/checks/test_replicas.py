@@ -96,9 +96,58 @@ def test_uneven_inputs_under_join_are_no_fault_unless_the_optimizer_keeps_state(
     [
         ({"wrap": "model = net"}, "no_communication"),
         ({"wrap": "model = net\ndist.barrier()", "batches": "[(features, labels)]"}, "no_communication"),
-        ({"backward": "(0 * loss).backward()"}, "no_gradients"),
         ({"update": ""}, "no_steps"),
     ],
 )
 def test_no_pass_without_evidence(train, parts, reason):
     assert train(["replicas"], **parts).unverified("replicas") == reason
+
+
+TEACHER = {
+    "setup": "torch.manual_seed({})\nteacher = nn.Linear(6, 3)",
+    "loss": "with torch.no_grad():\n    target = teacher(x)\nloss = F.mse_loss(model(x), target)",
+}
+
+
+def test_teacher_that_differs_is_named_by_its_variable(train):
+    same, differing = (TEACHER | {"setup": TEACHER["setup"].format(seed)} for seed in ("0", "rank == 2"))
+    assert "so is teacher, which is not trained" in train(["replicas"], **same).passed("replicas")
+    finding = train(["replicas"], {"world_size": 3}, **differing).finding("replicas")
+    assert (finding.code, finding.rank, finding.tensor) == ("untrained_weights_differ", 2, "teacher.weight")
+    train([{"replicas": {"ignore": "teacher"}}], {"world_size": 3}, **differing).passed("replicas")
+
+
+def test_model_that_only_an_evaluation_calls_may_differ(train):
+    parts = {"setup": "torch.manual_seed(rank)\naverage = nn.Linear(6, 3)", "after": "if step % 4 == 0: average(x)"}
+    train(["replicas"], **parts).passed("replicas")
+
+
+CENTERED = """
+    class Centered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("center", torch.zeros(3))
+        def forward(self, out):
+            {}
+    criterion = Centered()
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "is_read"),
+    [
+        ("loss = (out - self.center).square().mean(); self.center.lerp_(out.detach().mean(0), 0.1); return loss", True),
+        ("loss = (out - self.center).square().mean(); self.center = out.detach().mean(0); return loss", True),
+        ("self.center += out.detach().mean(0); return out.square().mean()", False),
+        ("self.center.copy_(out.detach().mean(0)); return (out - self.center).square().mean()", False),
+        ("loss = out.square().mean() + self.center[0]; self.center = torch.zeros(3 + rank); return loss", False),
+    ],
+    ids=["in place", "replaced", "only written", "written before it is read", "a cache of another size"],
+)
+def test_buffer_that_differs_counts_only_if_training_reads_it(train, body, is_read):
+    ran = train(["replicas"], setup=CENTERED.format(body), loss="loss = criterion(model(x))")
+    if is_read:
+        finding = ran.finding("replicas")
+        assert (finding.code, finding.step, finding.tensor) == ("buffers_differ", 1, "criterion.center")
+    else:
+        ran.passed("replicas")

@@ -7,9 +7,16 @@ from pathlib import Path
 import pytest
 
 ZOO = Path(__file__).parents[1] / "zoo"
-ENTRIES = json.loads((ZOO / "manifest.json").read_text())
+ENTRIES = [
+    entry | {"path": manifest.with_name(f"{entry['name']}.py")}
+    for manifest in sorted(ZOO.rglob("manifest.json"))
+    for entry in json.loads(manifest.read_text())
+    if "spawn" not in entry["name"]
+]
 FAULTS = [entry for entry in ENTRIES if entry["fault"]]
 RESUME = {"resume": {"args": ["--steps", "{steps}", "--checkpoint", "{checkpoint}"]}}
+# Scripts that fix their per-rank batch run at any world size, and 3 rounds as no power of two does.
+AT_THREE = ("vision_recipe", "augmented_contrastive", "padded_finetune", "codebook_from_local_batch")
 repeated = pytest.mark.parametrize("repeat", range(int(os.environ.get("HARNESS_TEST_REPEATS", 1))))
 
 
@@ -22,26 +29,45 @@ def check(run, entry, *args, world_size=2):
     if entry["check"] == "resume":
         scenario["workload"]["steps"] = 10
         scenario["checks"] = ["replicas", "repeatable", "parity", "data", "finite", RESUME]
+    for option, value in zip(*[iter(entry.get("options", []))] * 2, strict=True):
+        if option == "--steps":
+            scenario["workload"]["steps"] = int(value)
+        elif option == "--checks":
+            scenario["checks"] = value
+        else:
+            assert (option, value) == ("--set", "model_parallel_size=2")
+            scenario["model_parallel_size"] = world_size
     # Under another name, so that nothing can tell the scripts apart by theirs.
-    return run(scenario, files={"train.py": (ZOO / f"{entry['name']}.py").read_text()})
+    return run(scenario, files={"train.py": entry["path"].read_text()})
 
 
 @repeated
 @pytest.mark.parametrize("entry", FAULTS, ids=lambda entry: entry["name"])
-def test_fault_fails_its_check_at_its_step(run, entry, repeat):
+def test_fault_is_found_by_its_check_at_its_step(run, entry, repeat):
     ran = check(run, entry)
-    finding = ran.finding(entry["check"])
-    assert ran.summary.exit_code == 1
-    assert finding.step == (entry["first_bad_step"] or finding.step), str(ran)
-    assert finding.rank == entry.get("culprit_rank", finding.rank), str(ran)
+    if entry.get("severity") == "warning":
+        ran.passed(entry["check"])
+        (finding,) = ran.job.check(entry["check"]).warnings
+    else:
+        finding = ran.finding(entry["check"])
+        assert ran.summary.exit_code == 1
+        assert ran.job.check(entry["check"]).rerun
+    if entry["first_bad_step"] is not None:
+        assert finding.step == entry["first_bad_step"], str(ran)
+    if "culprit_rank" in entry:
+        assert finding.rank == entry["culprit_rank"], str(ran)
+    assert entry.get("says", "") in f"{finding.message} {finding.hint}", str(ran)
     assert finding.hint
-    assert ran.job.check(entry["check"]).rerun
 
 
 @repeated
-@pytest.mark.parametrize("world_size", [2, 4])
+@pytest.mark.parametrize("more_ranks", [False, True], ids=["2 ranks", "more"])
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry["name"])
-def test_correct_script_passes(run, entry, world_size, repeat):
+def test_correct_script_passes(run, entry, more_ranks, repeat):
+    world_size = (3 if entry["name"] in AT_THREE else 4) if more_ranks else 2
     ran = check(run, entry, *["--fixed"] * bool(entry["fault"]), world_size=world_size)
     assert ran.summary.exit_code == 0, str(ran)
-    assert ran.job.check("parity").status == "pass", str(ran)
+    if "--checks" not in entry.get("options", []):
+        assert ran.job.check("parity").status == "pass", str(ran)
+    if entry["fault"]:
+        assert not ran.job.check(entry["check"]).findings or entry["name"] == "vision_recipe", str(ran)

@@ -36,7 +36,9 @@ def test_the_readme_s_correct_script_and_scenario_pass(harness):
         assert (ended := harness(command)).code == 0, ended
 
 
-@pytest.mark.parametrize("page", ["checks", "backend-checks", "performance-checks", "containers", "workloads"])
+@pytest.mark.parametrize(
+    "page", ["checks", "parity", "backend-checks", "performance-checks", "containers", "workloads"]
+)
 def test_every_scenario_in_the_manual_is_valid(harness, page):
     shutil.copytree("examples/compare", ".", dirs_exist_ok=True)
     Path("my_checks.py").write_text(*blocks("docs/backend-checks.md", "python"))

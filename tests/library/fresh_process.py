@@ -13,7 +13,6 @@ from pathlib import Path
 
 import psutil
 import torch
-import torch._dynamo  # deterministic algorithms import it; once here is cheaper than once a child
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 

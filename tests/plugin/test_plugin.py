@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
+from training_script import script
 
 HERE = Path(__file__).parent
 MANUAL = (HERE.parents[1] / "docs" / "pytest.md").read_text(encoding="utf-8")
@@ -163,3 +164,14 @@ def test_a_wrong_scenario_stops_the_run(tmp_path, path, message):
     assert done.returncode in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.USAGE_ERROR)
     assert message in done.stdout + done.stderr
     assert "Traceback" not in done.stdout + done.stderr
+
+
+def test_a_scenario_s_warning_is_pytest_s_and_fails_only_when_strict(tmp_path):
+    train = script(net="net = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3))")
+    write(tmp_path, {"train.py": train, "s.yaml": "workload: train.py\nchecks: [parity]"})
+    lenient = run_pytest(tmp_path, "--scenarios", "s.yaml")
+    assert lenient.returncode == 0
+    assert re.search(r"HarnessWarning: WARNING parity: .* \[parity:batch_norm_not_synced\]", lenient.stdout)
+    assert run_pytest(tmp_path, "--scenarios", "s.yaml", "--harness-strict").returncode == 1
+    accepting = ["--harness-strict", "--harness-accept", "parity:batch_norm_not_synced"]
+    assert run_pytest(tmp_path, "--scenarios", "s.yaml", *accepting).returncode == 0

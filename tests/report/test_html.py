@@ -68,7 +68,7 @@ def tooltips(page, selector):
 def test_the_first_screen_holds_the_verdict_and_the_first_fault(show, tmp_path):
     page = show(write_every_chart(tmp_path, world_size=64, culprit=41))
     assert page.inner_text("#verdict") == "FAIL"
-    assert page.inner_text("#first-fault .headline") == "rank 41 differs from step 3"
+    assert page.inner_text("#first-fault .headline") == "rank 41 differs from step 3 replicas:differs"
     for size in (page.viewport_size, PHONE):
         page.set_viewport_size(size)
         fault = page.locator("#first-fault").bounding_box()

@@ -76,8 +76,9 @@ def test_final_weights_are_those_of_plain_torchrun(train, tmp_path):
         "net": "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Dropout(), nn.Linear(12, 3))",
         "before": "x = x + torch.randn_like(x)",
         "update": "nn.utils.clip_grad_norm_(model.parameters(), 0.1)\noptimizer.step()",
-        "end": "open(sys.argv[1] + str(rank), 'w').write(repr([t.tolist() for t in net.state_dict().values()]))\n"
-        "del model\ndist.destroy_process_group()",
+        # Without torch's teardown, which is not what is compared.
+        "end": "with open(sys.argv[1] + str(rank), 'w') as file:\n"
+        "    file.write(repr([t.tolist() for t in net.state_dict().values()]))\ndist.barrier()\nos._exit(0)",
     }
     workload = {"script": "train.py", "args": [str(tmp_path / "observed")]}
     train(["replicas", "data", "finite"], {"workload": workload}, **parts).passed("replicas")
@@ -90,7 +91,7 @@ def test_final_weights_are_those_of_plain_torchrun(train, tmp_path):
         "--nproc-per-node=2",
     ]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*torchrun, "train.py", tmp_path / "plain"], check=True, env=variables, capture_output=True)
+    subprocess.run([*torchrun, "train.py", tmp_path / "plain"], check=True, env=variables)
     for rank in "01":
         assert (tmp_path / f"observed{rank}").read_text() == (tmp_path / f"plain{rank}").read_text()
 

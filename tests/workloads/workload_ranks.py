@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 import torch
-import torch._dynamo
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from pytest import MonkeyPatch

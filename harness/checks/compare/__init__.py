@@ -5,11 +5,13 @@ from typing import Literal
 from pydantic import Field
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, unverified
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, unverified
 from harness.checks.compare import weights
 from harness.checks.compare.costs import Cost, of_memory, of_time
 from harness.checks.compare.trial import Trial
+from harness.checks.reruns import tensors_after
 from harness.checks.timing import WARMUP_STEPS
+from harness.evidence.instruments import RecordSamples, RecordTiming
 from harness.scenario import WrittenWorkload, resolve_workload
 from harness.scenario.job import Job
 from harness.scenario.options import AnyCase, OneOrMany, Options
@@ -44,7 +46,7 @@ def judge(job: Job, options: CompareOptions, runs: Runs) -> Judgement:
         if finding := weights.difference(trial):
             return failed([finding])
         last = trial.own[0].ranks[0].steps[-1]
-        tensors = wording.count(len(last.weights) + len(last.buffers), "tensor")
+        tensors = wording.count(len(tensors_after(last)), "tensor")
         parts.append(f"the same {tensors}, bit for bit, at each of {wording.count(last.number, 'step')}")
 
     costs = _costs(trial, options, runs)
@@ -71,4 +73,4 @@ def _costs(trial: Trial, options: CompareOptions, runs: Runs) -> list[Cost]:
     return costs
 
 
-CHECK = Definition("compare", CompareOptions, judge)
+CHECK = Definition("compare", CompareOptions, judge, records(RecordTiming(), RecordSamples()))

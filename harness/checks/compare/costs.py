@@ -9,6 +9,7 @@ from harness.checks.compare.trial import Trial
 from harness.checks.timing import WARMUP_STEPS, duration, timed_steps
 from harness.errors import Unverified
 from harness.evidence.run import Run
+from harness.evidence.training import Timing
 from harness.results.verdict import Finding
 
 _RESIDENT_MEMORY_RTOL = 0.1
@@ -88,7 +89,7 @@ def _step_seconds(run: Run) -> float:
     if any(len(rank.steps) <= WARMUP_STEPS for rank in run.ranks):
         message = f"the run named {run.spec.name} ended within the {WARMUP_STEPS} steps that are not timed"
         raise Unverified("too_few_steps", message, "Let it train for longer, or take time out of aspects.")
-    return statistics.median(step.seconds for rank in run.ranks for step in timed_steps(rank, WARMUP_STEPS))
+    return statistics.median(step[Timing].seconds for rank in run.ranks for step in timed_steps(rank, WARMUP_STEPS))
 
 
 def _peak_memory(run: Run) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.checks.base import Runs
-from harness.checks.training import main_spec, observe, require_training, training
+from harness.checks.training import observe, require_training, training
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
 from harness.scenario.job import BuiltIn, Job, Workload
@@ -14,8 +14,8 @@ class Trial:
         is_unsplit = isinstance(other, BuiltIn) and other.strategy == "ddp"
         layout = replace(job, model_parallel_size=1) if is_unsplit else job
         # Observed as the main run is, so that both peaks hold the same memory of the harness's.
-        against = training(layout, runs.setting, other, sketch_shares="data" in job.checks)
-        self._specs = main_spec(job, runs.setting), RunSpec(name="against", world_size=job.world_size, program=against)
+        against = training(layout, runs.setting, other).with_instruments(*runs.main.recorders)
+        self._specs = runs.main, RunSpec(name="against", world_size=job.world_size, program=against)
         self._runs = runs
         self.name = f"the other {other}" if str(other) == str(job.workload) else str(other)
         self.own: list[Run] = []

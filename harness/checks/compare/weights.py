@@ -2,10 +2,11 @@
 
 from harness import wording
 from harness.checks.compare.trial import Trial
-from harness.checks.reruns import Parting, differing, first_parting
+from harness.checks.reruns import Divergence, differing, first_divergence, tensors_after
 from harness.checks.training import tensors_of
 from harness.errors import Unverified
 from harness.evidence.run import RankEvidence, Run
+from harness.evidence.training import FinalWeights, Samples
 from harness.results.verdict import Finding
 
 
@@ -14,20 +15,20 @@ def difference(trial: Trial) -> Finding | None:
     for one, another in zip(own.ranks, other.ranks, strict=True):
         if finding := _unmatched_tensors(one, another, trial.name):
             return finding
-    parting = first_parting(own, other)
-    after_steps = None if parting else _after_the_last_step(own, other)
-    if not (found := parting or after_steps):
+    divergence = first_divergence(own, other)
+    after_steps = None if divergence else _after_the_last_step(own, other)
+    if not (found := divergence or after_steps):
         return None
     trial.add_round()
     for name, (first, second) in (("the workload", trial.own), (trial.name, trial.other)):
-        if first_parting(first, second):
+        if first_divergence(first, second):
             message = f"the weights differ, but so do those of two runs of {name}"
             raise Unverified("not_repeatable", message, "Seed both, and on CUDA set determinism: strict.")
-    return _explain(own, other, found, trial.name, is_late=parting is None)
+    return _explain(own, other, found, trial.name, is_late=divergence is None)
 
 
 def _unmatched_tensors(own: RankEvidence, other: RankEvidence, name: str) -> Finding | None:
-    ours, theirs = ({**rank.steps[-1].weights, **rank.steps[-1].buffers} for rank in (own, other))
+    ours, theirs = (tensors_after(rank.steps[-1]) for rank in (own, other))
     missing, extra = [key for key in theirs if key not in ours], [key for key in ours if key not in theirs]
     if missing or extra:
         parts = [
@@ -51,36 +52,36 @@ def _unmatched_tensors(own: RankEvidence, other: RankEvidence, name: str) -> Fin
     return None
 
 
-def _after_the_last_step(own: Run, other: Run) -> Parting | None:
+def _after_the_last_step(own: Run, other: Run) -> Divergence | None:
     """A script may still change its weights, as by averaging them. One that was stopped never got there."""
     for one, another in zip(own.ranks, other.ranks, strict=True):
         ours, theirs = one.ended, another.ended
         if not (ours and theirs and ours.how == theirs.how == "finished"):
             continue
-        if names := differing(ours.final_weights, theirs.final_weights):
-            return Parting(len(one.steps), [one.rank], names)
+        if names := differing(one[FinalWeights].parameters, another[FinalWeights].parameters):
+            return Divergence(len(one.steps), [one.rank], names)
     return None
 
 
-def _explain(own: Run, other: Run, parting: Parting, name: str, is_late: bool) -> Finding:
-    one, another = own.ranks[parting.ranks[0]], other.ranks[parting.ranks[0]]
-    tensors = wording.listing(parting.tensors)
+def _explain(own: Run, other: Run, divergence: Divergence, name: str, is_late: bool) -> Finding:
+    one, another = own.ranks[divergence.ranks[0]], other.ranks[divergence.ranks[0]]
+    tensors = wording.listing(divergence.tensors)
     pairs = [
         pair
         for ours, theirs in zip(own.ranks, other.ranks, strict=True)
-        for pair in zip(ours.steps[: parting.step], theirs.steps, strict=False)
+        for pair in zip(ours.steps[: divergence.step], theirs.steps, strict=False)
     ]
-    code, message = "weights", f"the workload differs from {name} from step {parting.step}, in {tensors}"
+    code, message = "weights", f"the workload differs from {name} from step {divergence.step}, in {tensors}"
     if is_late:
         message = f"the workload differs from {name} after the last step, in {tensors}"
         hint = "Does one of them change its weights once training has ended?"
-    elif parting.step == 0:
+    elif divergence.step == 0:
         code, message = "initial_weights", f"the workload starts from other weights than {name}, in {tensors}"
         hint = "Give both the same seed, and let them draw the same random numbers before the model is built."
-    elif not parting.tensors:
+    elif not divergence.tensors:
         code, message = "step_count", f"the workload took {len(one.steps)} steps, and {name} {len(another.steps)}"
         hint = "Give both the same number of steps, or stop them earlier with workload.steps."
-    elif any(ours.rows != theirs.rows for ours, theirs in pairs):
+    elif any(ours[Samples].rows != theirs[Samples].rows for ours, theirs in pairs):
         code, hint = "samples", "Their models are given other samples. Compare the samplers, their seeds and set_epoch."
     elif any(ours.learning_rates != theirs.learning_rates for ours, theirs in pairs):
         code, hint = "learning_rate", "Their learning rates differ. Compare the optimizers and the schedulers."
@@ -89,9 +90,9 @@ def _explain(own: Run, other: Run, parting: Parting, name: str, is_late: bool) -
     return Finding(
         code=code,
         message=message,
-        rank=parting.ranks[0] if len(parting.ranks) == 1 else None,
-        ranks=parting.ranks,
-        step=parting.step,
-        tensor=next(iter(parting.tensors), None),
+        rank=divergence.ranks[0] if len(divergence.ranks) == 1 else None,
+        ranks=divergence.ranks,
+        step=divergence.step,
+        tensor=next(iter(divergence.tensors), None),
         hint=hint,
     )

@@ -4,11 +4,14 @@ import math
 from collections import defaultdict
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
 from harness.checks.data.overlap import Overlap, by_contents, by_indices, uses_indices
-from harness.checks.data.shares import overlapping_shares, repeating_workers
-from harness.checks.training import data_ranks, main_spec, observe, require_training
+from harness.checks.data.repeated import repeats_on_purpose
+from harness.checks.data.shares import overlapping_shares, repeating_workers, share_sketch
+from harness.checks.training import data_ranks, observe, require_training
+from harness.evidence.instruments import RecordEpochShare, RecordSamples
 from harness.evidence.run import RankEvidence
+from harness.evidence.training import Samples
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
@@ -21,11 +24,13 @@ class DataOptions(Options):
 
 
 def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
-    run = observe(runs, main_spec(job, runs.setting))
+    run = observe(runs, runs.main)
     ranks = data_ranks(run)
     overlap = None
     if len(ranks) > 1:
         overlap = (by_indices(ranks) if uses_indices(ranks) else None) or by_contents(ranks)
+    on_purpose = overlap is not None and repeats_on_purpose(job, runs, ranks)
+    overlap = None if on_purpose else overlap
     epochs_compared, same_order = _epoch_order(ranks)
     findings = [_shared(overlap, run.ranks)] if overlap and overlap.certain else []
     if not overlap and uses_indices(ranks):
@@ -39,7 +44,10 @@ def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
         hint = "That is a fault if the dataset augments its samples, and none if it picks each rank's share itself."
         return unverified("same_indices", message, f"{hint}\nA DistributedSampler settles it.")
     steps = [step for rank in ranks for step in rank.steps]
-    samples = sum(len(step.rows) or sum(len(batch.indices or batch.rows) for batch in step.batches) for step in steps)
+    samples = sum(
+        len(step[Samples].rows) or sum(len(batch.indices or batch.rows) for batch in step[Samples].batches)
+        for step in steps
+    )
     if not samples:
         message = "no samples were seen, in a DataLoader or in the arguments of a model"
         return unverified("no_samples", message, "Call the model, not its forward method, with the batch as tensors.")
@@ -47,15 +55,17 @@ def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
         return skipped("one_share", "the data is not split among ranks, and no second shuffled epoch began")
     count = max(len(rank.steps) for rank in ranks)
     shares = f"{len(ranks)} ranks trained on different samples ({samples:,} in {wording.count(count, 'step')})"
+    if on_purpose:
+        shares = f"{len(ranks)} ranks share samples no more often than their sampler repeats them in one process"
     parts = [shares if len(ranks) > 1 else "", _order_seen(ranks, epochs_compared)]
-    batches = [batch for step in ranks[0].steps for batch in step.batches]
-    if len(ranks) > 1 and batches and not (ranks[0].traits.share_sketch or any(b.last or b.epoch for b in batches)):
+    batches = [batch for step in ranks[0].steps for batch in step[Samples].batches]
+    if len(ranks) > 1 and batches and not (share_sketch(ranks[0]) or any(b.last or b.epoch for b in batches)):
         parts.append("the rest of the epoch could not be compared")
     return passed("; ".join(filter(None, parts)), metrics={"steps": count, "samples": samples})
 
 
 def _order_seen(ranks: list[RankEvidence], epochs_compared: bool) -> str:
-    batches = [batch for step in ranks[0].steps for batch in step.batches]
+    batches = [batch for step in ranks[0].steps for batch in step[Samples].batches]
     if epochs_compared:
         return "the order changed between epochs"
     if not batches:
@@ -67,7 +77,7 @@ def _order_seen(ranks: list[RankEvidence], epochs_compared: bool) -> str:
 
 def _shared(overlap: Overlap, everyone: list[RankEvidence]) -> Finding:
     first, second = (everyone[rank] for rank in overlap.ranks[:2])
-    has_loader = any(step.batches for step in first.steps)
+    has_loader = any(step[Samples].batches for step in first.steps)
     local_ranks = {rank.environment.get("variables", {}).get("LOCAL_RANK") for rank in (first, second)}
     if overlap.identical and first.node != second.node and len(local_ranks) == 1 and len(everyone) > len(overlap.ranks):
         hint = "They have the same LOCAL_RANK on different nodes. Shard the data by RANK."
@@ -75,6 +85,10 @@ def _shared(overlap: Overlap, everyone: list[RankEvidence]) -> Finding:
         hint = "Their batches are identical. Does the DataLoader have a DistributedSampler, with the global rank?"
     elif overlap.identical:
         hint = "Their batches are identical. Give each rank its own share, or offset the data's seed by the rank."
+    elif not has_loader:
+        seeds = {rank.ended.settings.get("torch_seed") if rank.ended else None for rank in (first, second)}
+        hint = "They draw from one random stream, at different points of it. Offset the data's seed by the rank."
+        hint = hint if len(seeds) == 1 else "Their parts of the data overlap. Give each rank a part of its own."
     else:
         hint = "Their shares overlap. Every rank must shuffle with the same seed, and then take its own part."
     if overlap.identical and first.node != second.node and "LOCAL_RANK" not in hint:
@@ -96,7 +110,7 @@ def _epoch_order(ranks: list[RankEvidence]) -> tuple[bool, list[Finding]]:
     sizes: dict[int, int] = {}
     for rank in ranks:
         for step in rank.steps:
-            for batch in step.batches:
+            for batch in step[Samples].batches:
                 if batch.shuffled and batch.indices:
                     orders[batch.dataset, batch.epoch][rank.rank] += batch.indices
                     starts.setdefault((batch.dataset, batch.epoch), step.number)
@@ -123,4 +137,4 @@ def _epoch_order(ranks: list[RankEvidence]) -> tuple[bool, list[Finding]]:
     return compared, []
 
 
-CHECK = Definition("data", DataOptions, judge)
+CHECK = Definition("data", DataOptions, judge, records(RecordSamples(), RecordEpochShare()))

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.checks.training import camps
+from harness.checks.training import group_ranks_by
 from harness.evidence.run import RankEvidence
-from harness.evidence.training import Batch, Step
+from harness.evidence.training import Batch, Samples, Step
 
 _CHANCE = 1e-6
 
@@ -36,10 +36,10 @@ class _Sighting:
 
 def uses_indices(ranks: Sequence[RankEvidence]) -> bool:
     """Not where the ranks load the same batch on purpose, and each takes its slice."""
-    steps = [step for rank in ranks for step in rank.steps if step.batches]
-    loaded = sum(len(batch.indices or ()) for step in steps for batch in step.batches)
-    sliced = sum(len(step.rows) for step in steps) < loaded and not _identical_inputs(ranks)
-    return bool(loaded) and not (sliced and any(step.rows for step in steps) and _identical_batches(ranks))
+    steps = [step for rank in ranks for step in rank.steps if step[Samples].batches]
+    loaded = sum(len(batch.indices or ()) for step in steps for batch in step[Samples].batches)
+    sliced = sum(len(step[Samples].rows) for step in steps) < loaded and not _identical_inputs(ranks)
+    return bool(loaded) and not (sliced and any(step[Samples].rows for step in steps) and _identical_batches(ranks))
 
 
 def by_indices(ranks: Sequence[RankEvidence]) -> Overlap | None:
@@ -47,7 +47,7 @@ def by_indices(ranks: Sequence[RankEvidence]) -> Overlap | None:
     epochs: dict[tuple[int, int], dict[int, list[tuple[int, Batch]]]] = defaultdict(lambda: defaultdict(list))
     for rank in ranks:
         for step in rank.steps:
-            for batch in step.batches:
+            for batch in step[Samples].batches:
                 epochs[batch.dataset, batch.epoch][step.number].append((rank.rank, batch))
     found = [overlap for steps in epochs.values() if (overlap := _in_epoch(steps))]
     return min(found, key=lambda overlap: (not overlap.certain, overlap.step), default=None)
@@ -110,7 +110,7 @@ def by_contents(ranks: Sequence[RankEvidence]) -> Overlap | None:
 
 
 def _rows(step: Step) -> list[int]:
-    return step.rows or [row for batch in step.batches for row in batch.rows]
+    return step[Samples].rows or [row for batch in step[Samples].batches for row in batch.rows]
 
 
 def _varying(steps: list[list[int]]) -> list[list[int]]:
@@ -125,7 +125,7 @@ def _identical(rows: dict[int, list[list[int]]], count: int) -> Overlap | None:
     twins = [
         (number + 1, group)
         for number in range(count)
-        for group in camps((rank, tuple(own[number])) for rank, own in rows.items() if own[number])[:1]
+        for group in group_ranks_by((rank, tuple(own[number])) for rank, own in rows.items() if own[number])[:1]
         if len(group) > 1
     ]
     if not twins:
@@ -166,9 +166,9 @@ def _improbable(rows: dict[int, list[list[int]]], count: int) -> Overlap | None:
 
 
 def _identical_inputs(ranks: Sequence[RankEvidence]) -> bool:
-    return len({tuple(rank.steps[0].rows) for rank in ranks if rank.steps}) == 1
+    return len({tuple(rank.steps[0][Samples].rows) for rank in ranks if rank.steps}) == 1
 
 
 def _identical_batches(ranks: Sequence[RankEvidence]) -> bool:
-    firsts = (rank.steps[0].batches for rank in ranks if rank.steps)
+    firsts = (rank.steps[0][Samples].batches for rank in ranks if rank.steps)
     return len({tuple(index for batch in batches for index in batch.indices or ()) for batches in firsts}) == 1

@@ -5,14 +5,21 @@ from collections.abc import Sequence
 
 from harness import wording
 from harness.evidence.run import RankEvidence
+from harness.evidence.training import EpochShare, Samples
 from harness.results.verdict import Finding
 
 _FEWEST_REPEATS = 10  # besides a sampler's padding
 _SMALLEST_SHARE = 0.1  # of repeats; shuffling by rank gives a quarter or more
 
 
+def share_sketch(rank: RankEvidence) -> list[int]:
+    """Of the first dataset that it trained on. Empty if its share could not be told."""
+    first = next((batch for step in rank.steps for batch in step[Samples].batches), None)
+    return rank[EpochShare].sketches.get(EpochShare.key(first.fingerprint, first.size), []) if first else []
+
+
 def overlapping_shares(ranks: Sequence[RankEvidence]) -> list[Finding]:
-    sketches = {rank.rank: rank.traits.share_sketch for rank in ranks if rank.traits.share_sketch}
+    sketches = {rank.rank: sketch for rank in ranks if (sketch := share_sketch(rank))}
     ceiling = min((sketch[-1] for sketch in sketches.values()), default=0)  # below it, each sketch is complete
     holders: dict[int, list[int]] = defaultdict(list)
     for rank, sketch in sketches.items():
@@ -41,7 +48,7 @@ def repeating_workers(ranks: Sequence[RankEvidence]) -> list[Finding]:
     """Workers take turns, so those that all read the whole stream give each batch several times in a row."""
     found: dict[int, tuple[int, int]] = {}
     for rank in ranks:
-        batches = [(step.number, batch) for step in rank.steps for batch in step.batches if not batch.dataset]
+        batches = [(step.number, batch) for step in rank.steps for batch in step[Samples].batches if not batch.dataset]
         workers = batches[0][1].workers if batches else 0
         rows = [tuple(batch.rows) for _, batch in batches[: 2 * workers] if batch.rows and not batch.epoch]
         if workers > 1 and len(rows) == 2 * workers:

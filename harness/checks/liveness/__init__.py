@@ -3,7 +3,9 @@
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped
 from harness.checks.liveness.blame import explain
-from harness.checks.training import main_spec
+from harness.evidence.run import Run
+from harness.evidence.training import Gradients, Weights
+from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
 
@@ -14,20 +16,51 @@ class LivenessOptions(Options):
 
 def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
     if job.faults or len(job.checks) == 1:
-        runs.get(main_spec(job, runs.setting))
+        runs.get(runs.main)
     # A lost node is news in any run of all the ranks, even one that a check made for its own ends.
-    vital = [run for run in runs.so_far if run.spec.vital or (run.lost_nodes and len(run.ranks) == job.world_size)]
-    if broken := [run for run in vital if not run.complete and not run.obstacle]:
+    counted = [
+        run
+        for run in runs.so_far
+        if run.spec.counts_for_liveness or (run.lost_nodes and len(run.ranks) == job.world_size)
+    ]
+    if broken := [run for run in counted if not run.complete and not run.obstacle]:
         runs.get(broken[0].spec)
         return failed(explain(broken[0]))
-    if not vital:
+    if not counted:
         return skipped("no_runs", "no check started a rank")
-    for run in vital:
+    for run in counted:
         runs.get(run.spec)  # raises if it could not start
-    parked = [len(rank.steps) for run in vital for rank in run.ranks if rank.ended and rank.ended.how == "parked"]
+        if finding := _no_training(run):
+            return failed([finding])
+    parked = [len(rank.steps) for run in counted for rank in run.ranks if rank.ended and rank.ended.how == "parked"]
     unseen = f"; what follows step {max(parked)} went unseen" if parked and job.is_script else ""
     ranks = wording.count(job.world_size, "rank")
-    return passed(f"{ranks} ran to the end in {wording.count(len(vital), 'run')}{unseen}", metrics={"runs": len(vital)})
+    return passed(
+        f"{ranks} ran to the end in {wording.count(len(counted), 'run')}{unseen}", metrics={"runs": len(counted)}
+    )
+
+
+def _no_training(run: Run) -> Finding | None:
+    """An optimizer that needs no gradients still moves the weights."""
+    steps = [step for rank in run.ranks for step in rank.steps]
+    norms = [norm for step in steps for norm in step[Gradients].norms.values()]
+    if not steps or any(norms):
+        return None
+    taken = wording.count(max(step.number for step in steps), "step")
+    if norms:
+        message = f"every gradient was zero in each of {taken}, so the model learns nothing"
+        hint = (
+            "The loss does not depend on the weights, as with a softmax over one class, or zero_grad follows backward."
+        )
+    elif all(rank.steps[0][Weights].initial == rank.steps[-1][Weights].parameters for rank in run.ranks if rank.steps):
+        message = f"the optimizer had no gradient in any of {taken}, so the model learns nothing"
+        hint = (
+            "Give the optimizer the parameters of the model that runs, and call zero_grad before backward, not"
+            " after it."
+        )
+    else:
+        return None
+    return Finding(code="zero_gradients", message=message, ranks=[rank.rank for rank in run.ranks], step=1, hint=hint)
 
 
 CHECK = Definition("liveness", LivenessOptions, judge)

@@ -4,7 +4,7 @@ import signal
 
 from harness import wording
 from harness.checks.liveness import whereabouts as where
-from harness.checks.training import MAIN, camps, outsiders
+from harness.checks.training import MAIN, group_ranks_by, minority
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import Training
 from harness.results.verdict import Finding
@@ -125,8 +125,8 @@ def _timeout(run: Run) -> Finding:
 def _mismatch(run: Run) -> Finding:
     groups = _by_place(run)
     left = [rank for rank in run.ranks if where.has_left(rank)]
-    odd = [run.ranks[rank] for rank in outsiders(groups)]
-    lengths = {rank.rank: rank.traits.loader_length for rank in run.ranks if rank.traits.loader_length}
+    odd = [run.ranks[rank] for rank in minority(groups)]
+    lengths = {rank.rank: length for rank in run.ranks if (length := rank.overview.loader_length)}
     hint = (
         "Every rank must issue the same collectives in the same order. Is one inside a branch that depends on the rank?"
     )
@@ -149,8 +149,10 @@ def _mismatch(run: Run) -> Finding:
         return _finding(run, "early_exit", message, left, hint)
     if len(groups) == 1:
         hint = _same_place_hint(run)
-        sizes = camps((rank.rank, str(rank.snapshot.pending[:1] if rank.snapshot else "")) for rank in run.ranks)
-        strayed = [run.ranks[rank] for rank in outsiders(sizes)] if run.outcome == "deadlocked" else []
+        sizes = group_ranks_by(
+            (rank.rank, str(rank.snapshot.pending[:1] if rank.snapshot else "")) for rank in run.ranks
+        )
+        strayed = [run.ranks[rank] for rank in minority(sizes)] if run.outcome == "deadlocked" else []
     elif left:
         hint = hint if len(set(lengths.values())) > 1 else "Is that call, or an extra step, made on some ranks only?"
     code = "deadlock" if run.outcome == "deadlocked" else "collective_mismatch"
@@ -166,7 +168,7 @@ def _mismatch(run: Run) -> Finding:
 
 def _same_place_hint(run: Run) -> str:
     pending = {rank.rank: rank.snapshot.pending[0] for rank in run.ranks if rank.snapshot and rank.snapshot.pending}
-    kinds = camps((rank, repr(call)) for rank, call in pending.items())
+    kinds = group_ranks_by((rank, repr(call)) for rank, call in pending.items())
     if len(kinds) > 1:
         calls = [
             f"rank {ranks[0]} waits for {pending[ranks[0]].name} of {pending[ranks[0]].sizes}" for ranks in kinds[:2]
@@ -180,7 +182,7 @@ def _by_place(run: Run) -> list[list[int]]:
         position = where.position(rank)
         return where.has_left(rank), where.is_parked(rank), position.location, position.activity
 
-    return camps((rank.rank, place(rank)) for rank in run.ranks)
+    return group_ranks_by((rank.rank, place(rank)) for rank in run.ranks)
 
 
 def _places(run: Run, first: list[RankEvidence], leaving_out: list[RankEvidence] | None = None) -> str:

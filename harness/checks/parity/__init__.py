@@ -1,79 +1,136 @@
 """`parity`: N ranks compute what one process computes on the same global batch.
 
-One process stores its gradients. The ranks compare theirs with them at each step and then take them over, so that
-rounding cannot compound and the updated weights must be the reference's.
+The ranks run as written, and record. Copies of the script then replay one rank each, and their gradients are averaged.
+Where that settles nothing, as for a loss that spans ranks, one process trains on the ranks' joined batches.
 """
 
-import statistics
-from typing import Any
+from collections.abc import Iterator
 
-from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
-from harness.checks.parity import findings, limits
-from harness.checks.parity.measure import Measured, measure, spread_obstacles
-from harness.checks.parity.trial import Trial, prepare
-from harness.checks.training import main_spec, observe, require_training
+from pydantic import ByteSize, Field
+
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, undecided
+from harness.checks.parity import causes, findings, limits, trial
+from harness.checks.parity.conclusion import Conclusion, conclude
+from harness.checks.training import observe, require_training, tensors_of
+from harness.errors import Unverified
+from harness.evidence.instruments import Recorder, RecordForReplay
+from harness.evidence.replay import Replayed
+from harness.evidence.spec import Setting
 from harness.scenario.job import Job
 from harness.scenario.options import Options
 
 
 class ParityOptions(Options):
-    pass
+    max_scratch: ByteSize | None = Field(
+        None, gt=0, description="The most that a recording may take on a node, as in 20GiB (half of the free space)."
+    )
+
+
+def recorders(job: Job, options: ParityOptions, setting: Setting) -> Iterator[Recorder]:
+    if job.world_size > 1:
+        yield from trial.RECORDERS
+        # Recording would disturb the timing of a GPU's steps, and the memory that `compare` measures.
+        if setting.device == "cpu" and "compare" not in job.checks:
+            yield RecordForReplay(folder=trial.SHARED_FOLDER, max_bytes=options.max_scratch)
 
 
 def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "one rank is its own reference")
-    main = observe(runs, main_spec(job, runs.setting))
+    main = observe(runs, runs.main)
     require_training(main)
-    trial = prepare(job, runs, main)
-    steps = measure(trial)
-    base = limits.base_limit(trial)
-    spread_obstacles(steps, base.value)
-    limits.set_limits(trial, steps, base)
-    judged = [step for step in steps if not step.obstacle or step.error <= step.limit]
-    details: dict[str, Any] = {
-        "metrics": {"steps": len(judged), "limit": base.value, "max_error": max((s.error for s in judged), default=0)},
-        "series": {"error": [step.error for step in steps], "limit": [step.limit for step in steps]},
-    }
-    for step in steps:
-        if not step.obstacle and (finding := findings.of_gradients(trial, step, base)):
-            return findings.summed_loss(trial, step) or failed([finding], **details)
-        if finding := findings.of_update(trial, step):
-            return failed([finding], **details)
-    blocked = [step for step in steps if step.blocked and not step.padded]
-    if obstacle := blocked[0].blocked if blocked else trial.unfinished() or limits.too_coarse(trial, steps, base):
-        return unverified(obstacle.reason, obstacle.message, obstacle.hint, **details)
-    if not any(step.reference_norm > 0 for step in judged):
-        return unverified("no_gradients", "no step could be compared with a gradient other than zero", **details)
-    return passed(_coverage(trial, steps, judged, base), **details)
+    if any(info.opaque for info in tensors_of(main.ranks[0]).values()):
+        message = "the parameters are sharded in a way that does not say which part a rank holds"
+        raise Unverified("unknown_sharding", message, "FSDP2 and tensor parallelism each work alone. Check them so.")
+    recording = trial.record(job, runs, options.max_scratch)
+    if not job.is_script:  # it draws no noise, and one process's own batches test its sampler too
+        return _verdict(conclude(trial.replay_joined(recording, options.max_scratch, feed=False)))
+    copies = _on_copies(recording, options)
+    if not _needs_joined(copies):
+        return _verdict(copies)
+    try:
+        joined = conclude(trial.replay_joined(recording, options.max_scratch, feed=copies.trial.repeats == 1))
+    except Unverified as obstacle:
+        joined = Conclusion(copies.trial, [], copies.base, obstacle=obstacle)
+    return _verdict(_weigh_up(copies, joined))
 
 
-def _coverage(trial: Trial, steps: list[Measured], judged: list[Measured], base: limits.Limit) -> str:
-    excused = [step.number for step in judged if step.error > base.value]
-    typical = max((step.error for step in judged if step.number not in excused), default=None)
-    error = f"{typical:.1e}" if typical is not None else f"{statistics.median(step.error for step in judged):.1e}"
-    tiny = set.intersection(*(set(step.too_small) for step in judged))
-    if len(trial.reference.ranks[0].steps) != len(trial.anchored.ranks[0].steps) or len(steps) < trial.main_steps:
-        short = f"one process takes only {wording.count(len(steps), 'step')}"
-    else:
-        short = ""
-    padded = [step.number for step in steps if step.padded and step.blocked]
-    parts = [
-        f"{trial.job.world_size} ranks match one process over {wording.count(len(judged), 'step')}: "
-        f"{'gradient' if trial.job.is_script else 'loss and gradient'} error {error}, "
-        f"limit {base.value:.0e} for {base.source}",
-        "the same weights" if not any(step.rates_differ for step in steps) else "",
-        f"{wording.numbered('step', excused)} within the model's own rounding noise" if excused else "",
-        f"{wording.numbered('step', padded)} left out for the sampler's padding" if padded else "",
-        f"{wording.listing(sorted(tiny))} too small to judge" if tiny else "",
-        short,
-        *trial.changes(),
-        "the learning rate grows with the world size, so only gradients were judged"
-        if any(step.rates_differ for step in steps)
-        else "",
-    ]
-    return "; ".join(filter(None, parts))
+def _on_copies(recording: trial.Recording, options: ParityOptions) -> Conclusion:
+    copies = conclude(trial.replay_on_copies(recording), rounds_alike=bool(recording.autocast))
+    # A copy computes with its rank's shapes, so autocast rounds alike in both.
+    # But where its loss is scaled otherwise, 16-bit rounding differs, and is as large as a real fault.
+    first = next((step for step in copies.steps if step.mismatches), None)
+    if first and recording.autocast and first.error < 10 * limits.BY_DTYPE[recording.autocast]:
+        again = trial.in_full_precision(recording, options.max_scratch)
+        return conclude(trial.replay_on_copies(again))
+    return copies
 
 
-CHECK = Definition("parity", ParityOptions, judge)
+def _needs_joined(copies: Conclusion) -> bool:
+    if copies.obstacle:
+        return copies.obstacle.reason not in (
+            "other_tensors",
+            "reference_not_finite",
+            "several_evaluations",
+            "too_noisy",
+        )
+    if copies.failure:
+        step = copies.mismatch
+        return step is not None and (causes.is_scaled_by(step, copies.trial.shares) or causes.is_reweighted(step))
+    was_fed = any(reference[Replayed].was_fed for reference in copies.steps[0].references)
+    can_join = copies.trial.repeats == 1 and (was_fed or copies.trial.fixes_global_batch)
+    return can_join and (copies.may_sum or copies.pools_samples or copies.hides_counts or copies.other_targets)
+
+
+def _weigh_up(copies: Conclusion, joined: Conclusion) -> Conclusion:
+    """Either may pass the ranks, and only one that was comparable may fail them."""
+    if joined.matches:
+        return copies if copies.matches else joined
+    shares, is_global = copies.trial.shares, copies.trial.fixes_global_batch
+    # With a fixed per-rank batch, averaging the ranks' sums is a choice of scale.
+    averages_sums = joined.mismatch and causes.is_scaled_by(joined.mismatch, 1 / shares) and not is_global
+    if copies.matches:
+        if joined.mismatch and copies.pools_samples and not (joined.mismatch.scale or copies.other_targets):
+            copies.warnings.append(findings.of_own_batch(joined.mismatch))
+        elif joined.failure and not (averages_sums and copies.may_sum):
+            return joined
+        elif joined.obstacle and copies.may_sum and is_global and not copies.hides_counts:
+            copies.obstacle = _summed_loss(joined.obstacle)
+        return copies
+    if copies.failure:
+        if joined.failure and (joined.failure.step or 0) > (copies.failure.step or 0):
+            return joined
+        if joined.obstacle and copies.mismatch and causes.is_scaled_by(copies.mismatch, shares) and copies.may_sum:
+            copies.failure, copies.obstacle = None, _summed_loss(joined.obstacle)
+        return copies
+    if averages_sums and joined.may_sum:
+        joined.failure, joined.obstacle = None, _summed_loss(None)
+    elif joined.obstacle and copies.obstacle and copies.obstacle.reason != joined.obstacle.reason:
+        first, second = copies.obstacle, joined.obstacle
+        message = f"{first.message}; and on the ranks' joined batch, {second.message}"
+        hint = "\n".join(filter(None, [first.hint, second.hint]))
+        reason = second.reason if first.reason == "not_reproduced" else first.reason
+        copies.obstacle = Unverified(reason, message, hint, first.retry or second.retry)
+        return copies
+    return joined
+
+
+def _summed_loss(obstacle: Unverified | None) -> Unverified:
+    joined = f"; on the ranks' joined batch, {obstacle.message}" if obstacle else ""
+    return Unverified(
+        "summed_loss",
+        f"the loss may be a sum over samples, so whether the ranks should sum or average it is unknown{joined}",
+        "Take the mean over the batch, or divide by the length of the batch itself.",
+    )
+
+
+def _verdict(found: Conclusion) -> Judgement:
+    if found.failure:
+        return failed([found.failure, *found.warnings], **found.details)
+    if found.obstacle:
+        return undecided(found.obstacle, **found.details)
+    unseen = "; the counts inside its loss could not be seen" * (found.hides_counts and not found.trial.is_joined)
+    return passed(found.coverage() + unseen, findings=found.warnings, **found.details)
+
+
+CHECK = Definition("parity", ParityOptions, judge, recorders)

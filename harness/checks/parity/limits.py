@@ -1,5 +1,6 @@
 """How large an error rounding can explain: first by the dtype, and then by the model's own measured noise."""
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -7,8 +8,10 @@ from harness.checks.parity.measure import Measured, errors
 from harness.checks.parity.trial import Trial
 from harness.checks.training import tensors_of
 from harness.errors import Unverified
+from harness.evidence.replay import Replayed
+from harness.evidence.training import Gradients, Precision, Samples
 
-_BY_DTYPE = {"float64": 1e-11, "float32": 5e-5, "float16": 5e-3, "bfloat16": 3e-2}
+BY_DTYPE = {"float64": 1e-11, "float32": 5e-5, "float16": 5e-3, "bfloat16": 3e-2}
 _COARSEST_FOR_SCRIPTS = 5e-3  # half the subtlest real fault that was tried
 _ABOVE_NOISE = 4
 # (rounding units, pattern). Each is tried with both signs, so a ReLU that sits on its edge switches in one of them.
@@ -21,50 +24,43 @@ class Limit:
     source: str
 
 
-def base_limit(trial: Trial) -> Limit:
-    """By the narrowest dtype that computed or carried a gradient."""
-    first = trial.anchored.ranks[0]
-    trained = {name for step in first.steps for name in step.gradient_norms}
+def base_limit(trial: Trial, rounds_alike: bool) -> Limit:
+    """By the narrowest dtype that carried a gradient, or computed it in another way than one process does."""
+    first = trial.ranks.ranks[0]
+    trained = {name for step in first.steps for name in step[Gradients].norms}
     dtypes = {info.dtype for name, info in tensors_of(first).items() if name in trained}
-    for traits in (rank.traits for rank in trial.anchored.ranks):
-        seen = (traits.autocast if trial.anchoring.autocast else None, traits.computed_in, traits.reduced_in)
-        dtypes.update(filter(None, seen))
+    for precision in (rank[Precision] for rank in trial.ranks.ranks):
+        computed = () if rounds_alike else (trial.recording.autocast, precision.computed_in)
+        dtypes.update(filter(None, (*computed, precision.reduced_in)))
     if trial.job.is_script:
         dtypes.add("float32")  # a script's float64 model may still meet a float32 value
-    narrowest = max(dtypes & _BY_DTYPE.keys(), key=_BY_DTYPE.__getitem__, default="float32")
-    return Limit(_BY_DTYPE[narrowest], narrowest)
+    narrowest = max(dtypes & BY_DTYPE.keys(), key=BY_DTYPE.__getitem__, default="float32")
+    return Limit(BY_DTYPE[narrowest], narrowest)
 
 
 def set_limits(trial: Trial, steps: list[Measured], base: Limit) -> None:
-    """Raises a step's limit only by what perturbing the weights does to that very step."""
+    """Raises a step's limit only by what perturbing the weights does to the same tensors in that very step."""
     for step in steps:
         step.limit = base.value
-    for size, pattern in _PERTURBATIONS:
-        for sign in (1, -1):
-            suspects = [step for step in steps if not step.obstacle and step.error > step.limit and not step.one_sided]
-            if not suspects or _is_persistent(suspects, steps):
-                return
-            run = trial.alone(
-                "noise", suspects[-1].number, role="follow", perturbation=sign * size, perturbation_seed=pattern
-            )
-            for step, noisy in zip(steps, run.ranks[0].steps, strict=False):
-                if (
-                    step in suspects
-                    and noisy.comparison
-                    and noisy.rows == step.reference.rows
-                    and noisy.drew == step.reference.drew
-                ):
-                    step.noise = max(step.noise or 0.0, *errors(noisy.comparison.gradients).values())
-                    step.limit = max(base.value, _ABOVE_NOISE * step.noise)
-                elif step in suspects and noisy.comparison and step.noise is None:
-                    step.noise = 0.0
+    suspects = _suspects(trial, steps)
+    if suspects:
+        trial.again("noise", suspects[-1].number, measures_noise=True)
+    for size, pattern, sign in ((*perturbation, sign) for perturbation in _PERTURBATIONS for sign in (1, -1)):
+        suspects = _suspects(trial, steps)
+        if not suspects or _is_persistent(suspects, steps):
+            return
+        changes = {"measures_noise": True, "perturbation": sign * size, "perturbation_seed": pattern}
+        perturbed = trial.again("noise", suspects[-1].number, **changes).reference.ranks[0]
+        for step, noisy in zip(steps, perturbed.steps, strict=False):
+            if step in suspects and noisy[Samples].rows == step.references[0][Samples].rows:
+                for name, noise in errors(noisy[Replayed].noise).items():
+                    step.noise[name] = max(step.noise.get(name, 0.0), noise if math.isfinite(noise) else 0.0)
+                _raise_limit(step, base)
 
 
 def too_coarse(trial: Trial, steps: list[Measured], base: Limit) -> Unverified | None:
     """A script does not pass on errors as large as real faults are."""
-    typical = (
-        statistics.median(step.error for step in steps if not step.obstacle or step.error <= step.limit) if steps else 0
-    )
+    typical = statistics.median([step.error for step in steps if not step.mismatches] or [0])
     if not trial.job.is_script or typical <= _COARSEST_FOR_SCRIPTS:
         return None
     return Unverified(
@@ -75,9 +71,26 @@ def too_coarse(trial: Trial, steps: list[Measured], base: Limit) -> Unverified |
     )
 
 
+def _suspects(trial: Trial, steps: list[Measured]) -> list[Measured]:
+    """A copy that reproduces its rank's own gradient has no noise to explain. On a GPU it may fail to."""
+    mismatches = [step for step in steps if step.mismatches and not step.one_sided and not step.unclipped_ratio]
+    if trial.is_joined:
+        return [step for step in mismatches if not step.obstacle]
+    on_gpu = trial.recording.runs.setting.device == "cuda"
+    return [step for step in mismatches if on_gpu and step.obstacle and step.error < _COARSEST_FOR_SCRIPTS]
+
+
+def _raise_limit(step: Measured, base: Limit) -> None:
+    """The step's error and limit become those of the tensor that is furthest above its own."""
+    largest = max(step.noise.values(), default=0.0)  # for a loss or an output, which has none of its own
+    limits = {name: max(base.value, _ABOVE_NOISE * step.noise.get(name, largest)) for name in step.errors}
+    step.tensor = max(limits, key=lambda name: (step.errors[name] > limits[name], step.errors[name]))
+    step.error, step.limit = step.errors[step.tensor], limits[step.tensor]
+
+
 def _is_persistent(suspects: list[Measured], steps: list[Measured]) -> bool:
     """Switches are sporadic. An error far above the noise in most steps needs no further measuring."""
-    far_above = [step for step in suspects if step.noise is not None and step.error > 100 * step.noise]
+    far_above = [step for step in suspects if step.noise and step.error > 100 * max(step.noise.values())]
     return (
         len(far_above) >= 3
         and 4 * len(far_above) >= 3 * len(steps)

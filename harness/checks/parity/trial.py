@@ -1,102 +1,215 @@
-"""Runs the reference and the anchored ranks, helping the script to be comparable."""
+"""The two runs of a comparison: ranks that record, and one process that replays them."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
 from typing import Any
 
 from harness.checks.base import Runs
 from harness.checks.liveness.blame import explain
 from harness.checks.training import data_ranks, tensors_of, training
 from harness.errors import Unverified
+from harness.evidence import instruments
+from harness.evidence.instruments import Intervention, RecordForReplay, Replay, ReplayJoined, ReplayRank
+from harness.evidence.replay import Recorded, Replayed
 from harness.evidence.run import Run
-from harness.evidence.spec import Anchoring, RunSpec
-from harness.evidence.training import Step
+from harness.evidence.spec import RunSpec
+from harness.evidence.training import BatchNormSynchronized, Draws, DropoutDisabled, Joins, Layout, Precision
 from harness.scenario.job import Job
 
+SHARED_FOLDER = "recording"
+# On both sides of a comparison.
+RECORDERS = (
+    instruments.RecordClipping(),
+    instruments.RecordGenerators(),
+    instruments.RecordPrecision(),
+    instruments.RecordSamples(),
+)
 
-@dataclass
-class Trial:
+
+@dataclass(frozen=True)
+class Recording:
+    """A run of the ranks, and what was switched off in it."""
+
     job: Job
     runs: Runs
-    anchoring: Anchoring
-    reference: Run
-    anchored: Run
-    main_steps: int
+    run: Run
+    folder: str
+    switches: tuple[Intervention, ...]
+
+    @cached_property
+    def steps(self) -> int:
+        """Those that every rank recorded. Under DDP's join(), up to where the first ran out of data."""
+        recorded = min(min(rank[Recorded].steps, len(rank.steps)) for rank in self.run.ranks)
+        uneven = (n for n in range(recorded) if len({rank.steps[n][Joins].ended for rank in self.run.ranks}) > 1)
+        return next(uneven, recorded)
 
     @property
-    def scaled(self) -> bool:
-        """The script fixes its per-rank batch, and the reference loaded all the ranks' batches at once."""
-        return self.anchoring.batch_factor > 1
+    def shortage(self) -> str | None:
+        return next(filter(None, (rank[Recorded].stopped for rank in self.run.ranks)), None)
 
-    def alone(self, name: str, steps: int, **changes: Any) -> Run:
-        """One more run in one process."""
-        return _run(self.job, self.runs, name, 1, self.anchoring.model_copy(update=changes), steps=steps)
+    @property
+    def autocast(self) -> str | None:
+        """The dtype, if it was on."""
+        used = next(filter(None, (rank[Precision].autocast for rank in self.run.ranks)), None)
+        is_off = any(isinstance(one, instruments.UseFullPrecision) and not one.keep_autocast for one in self.switches)
+        return None if is_off else used
+
+    @property
+    def synchronized_batch_norm(self) -> bool:
+        return any(rank.has(BatchNormSynchronized) and rank[BatchNormSynchronized].was_used for rank in self.run.ranks)
+
+    @property
+    def bytes(self) -> int:
+        return max(rank[Recorded].bytes for rank in self.run.ranks)
+
+    def broke_off(self) -> Unverified | None:
+        if self.run.complete:
+            return None
+        changes = " and ".join(self.changes()) or "they recorded"
+        return Unverified("anchored_run_failed", f"the ranks broke off while {changes}: {explain(self.run)[0].message}")
 
     def changes(self) -> list[str]:
         """What was done to make the runs comparable."""
+        ranks = self.run.ranks
         done = {
-            "dropout was off": any(rank.traits.dropout for rank in self.anchored.ranks),
-            "autocast was off": not self.anchoring.autocast,
-            f"the reference's batch was multiplied by {self.anchoring.batch_factor}": self.scaled,
+            "dropout was off": any(rank.has(DropoutDisabled) and rank[DropoutDisabled].was_used for rank in ranks),
+            "autocast was off": any(rank[Precision].autocast for rank in ranks) and not self.autocast,
+            "BatchNorm was synchronized": self.synchronized_batch_norm,
         }
         return [change for change, was_done in done.items() if was_done]
 
+
+@dataclass(frozen=True)
+class Trial:
+    recording: Recording
+    replay: Replay
+    reference: Run
+
+    @property
+    def job(self) -> Job:
+        return self.recording.job
+
+    @property
+    def ranks(self) -> Run:
+        return self.recording.run
+
+    @property
+    def is_joined(self) -> bool:
+        return isinstance(self.replay, ReplayJoined)
+
+    @cached_property
+    def shares(self) -> int:
+        """The parts that the global batch is split into."""
+        return len(data_ranks(self.ranks))
+
+    @cached_property
+    def repeats(self) -> float:
+        """How many times a rank's backward passes one process makes in a step."""
+        pairs = zip(self.reference.ranks[0].steps, self.ranks.ranks[0].steps, strict=False)
+        return median([one.backward_passes / own.backward_passes for one, own in pairs if own.backward_passes] or [1])
+
+    @cached_property
+    def batch_ratio(self) -> float:
+        """Of the batch that one process takes by itself to a rank's."""
+        return median([step[Replayed].batch_ratio for copy in self.reference.ranks for step in copy.steps] or [1])
+
+    @property
+    def fixes_global_batch(self) -> bool:
+        """One process trains on as many samples in a step as all the ranks do, and not as one of them does."""
+        was_fed = any(step[Replayed].was_fed for step in self.reference.ranks[0].steps)
+        return (self.is_joined and not was_fed) or self.batch_ratio * self.repeats >= 0.75 * self.shares
+
+    def again(self, name: str, steps: int, **changes: Any) -> "Trial":
+        return _replay(self.recording, self.replay.model_copy(update=changes), name, steps)
+
     def unfinished(self) -> Unverified | None:
-        if self.anchored.complete and all(rank.steps for rank in self.anchored.ranks):
-            return None
-        cause = explain(self.anchored)[0].message if not self.anchored.complete else "a rank took no step"
-        return Unverified(
-            "anchored_run_failed", f"the ranks did not get through with the reference's gradients: {cause}"
+        """Why the steps that were compared are not all that there are."""
+        if obstacle := self.recording.broke_off():
+            return obstacle
+        taken = min(len(copy.steps) for copy in self.reference.ranks)
+        ended_itself = self.reference.complete and all(
+            copy.ended and copy.ended.how == "finished" for copy in self.reference.ranks
         )
+        if taken == self.recording.steps or (taken and ended_itself):
+            return None
+        if not self.reference.complete:
+            cause = explain(self.reference)[0].message
+        else:
+            cause = (
+                "its copies took different paths through the script"
+                if taken or not ended_itself
+                else "it took no optimizer step"
+            )
+        hint = "It must also run with WORLD_SIZE=1, and take the size of a batch from the batch itself."
+        retry = ("--set", f"workload.steps={taken}") if taken else ()
+        return Unverified("no_reference", f"the script does not train as one process: {cause}", hint, retry)
 
 
-def prepare(job: Job, runs: Runs, main: Run) -> Trial:
-    infos = tensors_of(main.ranks[0]).values()
-    if any(info.opaque for info in infos):
-        message = "the parameters are sharded in a way that does not say which part a rank holds"
-        raise Unverified("unknown_sharding", message, "FSDP2 and tensor parallelism each work alone. Check them so.")
-    anchoring = Anchoring(
-        role="store",
-        store_weights=any(info.sharded for info in infos),
-        # In 16 bits, rounding is as large as a real fault.
-        autocast=not (job.is_script and any(rank.traits.autocast for rank in main.ranks)),
+def record(job: Job, runs: Runs, max_bytes: int | None, *switches: Intervention) -> Recording:
+    """With nothing to switch off, that is the run which the other checks share."""
+    if not switches and runs.main.has(RecordForReplay):
+        recording = Recording(job, runs, runs.get(runs.main), SHARED_FOLDER, ())
+    else:
+        folder = "-".join([SHARED_FOLDER, *(type(switch).__name__ for switch in switches)])
+        faults = instruments.InjectFaults(faults=[fault for fault in job.faults if fault.kind in ("nan", "bitflip")])
+        recorder = RecordForReplay(folder=folder, max_bytes=max_bytes)
+        program = training(job, runs.setting).with_instruments(*RECORDERS, recorder, faults, *switches)
+        spec = RunSpec(name="recording", world_size=job.world_size, program=program, counts_for_liveness=False)
+        recording = Recording(job, runs, runs.get(spec), folder, switches)
+    if not recording.steps and recording.shortage:
+        hint = "Point TMPDIR at a folder with more room, or raise the check's max_scratch."
+        raise Unverified("no_scratch_space", f"not one step fits in the ranks' recording: {recording.shortage}", hint)
+    return recording
+
+
+def replay_on_copies(recording: Recording) -> Trial:
+    trial = _replay(recording, ReplayRank(folder=recording.folder, ranks=recording.job.world_size), "copies")
+    for one, own in zip(trial.reference.ranks[0].steps, trial.ranks.ranks[0].steps, strict=False):
+        if one[Replayed].needs_repeats(own.backward_passes):
+            return trial.again("copies", recording.steps, repeats=one.backward_passes // own.backward_passes)
+    return trial
+
+
+def replay_joined(as_written: Recording, max_bytes: int | None, feed: bool) -> Trial:
+    """Dropout masks, 16-bit rounding and BatchNorm's statistics all depend on the batch, so the ranks go without."""
+    job, ranks = as_written.job, as_written.run.ranks
+    switches: list[Intervention] = []
+    if any({"torch", "cuda"} & set(step[Draws].in_step) for rank in ranks for step in rank.steps):
+        switches.append(instruments.DisableDropout())
+    if job.is_script and any(rank[Layout].batch_norm for rank in ranks):
+        switches.append(instruments.SynchronizeBatchNorm())
+    recording = in_full_precision(as_written, max_bytes, *switches)
+    leaders = [rank.rank for rank in data_ranks(recording.run)] if feed else []
+    return _replay(
+        recording, ReplayJoined(folder=recording.folder, ranks=job.world_size, data_ranks=leaders), "reference"
     )
-    steps = max(len(rank.steps) for rank in main.ranks)
-    reference = _store(job, runs, main, anchoring, steps)
-    if not reference.complete and not anchoring.autocast:  # the script casts by hand, and needs its autocast
-        anchoring = anchoring.model_copy(update={"autocast": True})
-        reference = _store(job, runs, main, anchoring, steps)
-    if any(_fixes_its_batch(main, step) for step in reference.ranks[0].steps[:2]):  # a GAN's round has two
-        anchoring = anchoring.model_copy(update={"batch_factor": len(data_ranks(main)), "store_weights": True})
-        reference = _store(job, runs, main, anchoring, steps)
-    if not reference.complete or not reference.ranks[0].steps:
-        cause = explain(reference)[0].message if not reference.complete else "it took no optimizer step"
-        hint = "It must also run with WORLD_SIZE=1, and take its batch as {per_rank_batch} or divide it by that."
-        raise Unverified("no_reference", f"the script does not train as one process: {cause}", hint)
-
-    following = anchoring.model_copy(update={"role": "follow", "batch_factor": 1})
-    faults = [fault for fault in job.faults if fault.kind in ("nan", "bitflip")]
-    stored = len(reference.ranks[0].steps)
-    anchored = _run(job, runs, "anchored", job.world_size, following, steps=stored, faults=faults)
-    return Trial(job, runs, anchoring, reference, anchored, steps)
 
 
-def _store(job: Job, runs: Runs, main: Run, anchoring: Anchoring, steps: int) -> Run:
-    sizes = {name: info.bytes for rank in main.ranks for name, info in tensors_of(rank).items()}
-    gradients = sum(sizes[name] for step in main.ranks[0].steps for name in step.gradient_norms)
-    runs.reserve(2 * gradients + sum(sizes.values()) if anchoring.store_weights else gradients)
-    return _run(job, runs, "reference", 1, anchoring, steps=steps)
+def in_full_precision(as_written: Recording, max_bytes: int | None, *switches: Intervention) -> Recording:
+    """Unless the script casts by hand, and so needs its autocast. A built-in workload is there to test its own."""
+    job, runs = as_written.job, as_written.runs
+    if as_written.autocast and job.is_script:
+        recording = record(job, runs, max_bytes, *switches, instruments.UseFullPrecision())
+        if recording.run.complete:
+            return recording
+    if runs.setting.device == "cuda":
+        switches += (instruments.UseFullPrecision(keep_autocast=True),)
+    return record(job, runs, max_bytes, *switches)
 
 
-def _run(job: Job, runs: Runs, name: str, world_size: int, anchoring: Anchoring, **changes: Any) -> Run:
-    program = training(job, runs.setting, world_size=world_size, anchoring=anchoring, **changes)
-    return runs.get(RunSpec(name=name, world_size=world_size, program=program, vital=False))
-
-
-def _fixes_its_batch(main: Run, alone: Step) -> bool:
-    shares = [rank.steps[alone.number - 1] for rank in data_ranks(main) if len(rank.steps) >= alone.number]
-    takes_slices = alone.samples == sum(step.samples for step in shares)
-    return len(shares) > 1 and 0 < _loaded(alone) == _loaded(shares[0]) and not takes_slices
-
-
-def _loaded(step: Step) -> int:
-    return sum(len(batch.indices or batch.rows) for batch in step.batches)
+def _replay(recording: Recording, replay: Replay, name: str, steps: int | None = None) -> Trial:
+    job, runs, is_joined = recording.job, recording.runs, isinstance(replay, ReplayJoined)
+    if not recording.steps:
+        raise recording.broke_off() or Unverified("no_steps", "a rank took no step while it recorded")
+    if is_joined or any(info.sharded for info in tensors_of(recording.run.ranks[0]).values()):
+        runs.share(recording.folder, with_all=not is_joined)
+    program = training(job, runs.setting, world_size=1, steps=steps or recording.steps)
+    spec = RunSpec(
+        name=name,
+        world_size=1 if is_joined else job.world_size,
+        program=program.with_instruments(*RECORDERS, *recording.switches, replay),
+        counts_for_liveness=False,
+        copies=not is_joined,
+    )
+    return Trial(recording, replay, runs.get(spec))

@@ -5,13 +5,14 @@ from typing import Annotated
 from pydantic import Field
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, unverified
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
 from harness.checks.rates import RateOptions
 from harness.checks.throughput import flops, stragglers
 from harness.checks.timing import WARMUP_STEPS, compute_seconds, duration, figure, percentile, timed_steps
-from harness.checks.training import data_ranks, main_spec, observe, require_training
+from harness.checks.training import data_ranks, observe, require_training
+from harness.evidence.instruments import RecordPrecision, RecordSamples, RecordTiming
 from harness.evidence.run import RankEvidence, Run
-from harness.evidence.training import Step
+from harness.evidence.training import Samples, Step, Timing
 from harness.results.verdict import Finding
 from harness.scenario.fields import Seconds
 from harness.scenario.job import Job
@@ -37,7 +38,7 @@ class ThroughputOptions(RateOptions):
 
 
 def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
-    run = observe(runs, main_spec(job, runs.setting))
+    run = observe(runs, runs.main)
     require_training(run)
     timed = [timed_steps(rank, options.warmup_steps) for rank in run.ranks]
     floors = {name: floor for name in _FLOORS if (floor := getattr(options, f"min_{name}"))}
@@ -50,7 +51,7 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
     # The ranks of a model-parallel group share their samples, and so the arithmetic for them.
     own_flops = per_sample and per_sample * len(data_ranks(run)) / job.world_size
     by_rank = [_of_rank(*facts, own_flops) for facts in zip(run.ranks, timed, peaks, strict=True)]
-    step_seconds = [max(step.seconds for step in steps) for steps in zip(*timed, strict=False)]
+    step_seconds = [max(step[Timing].seconds for step in steps) for steps in zip(*timed, strict=False)]
     total = _in_total(run, by_rank, step_seconds)
 
     rule = stragglers.Rule(options.straggler_ratio, options.straggler_seconds, options.straggler_steps)
@@ -70,21 +71,24 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
         rank: {f"device/{name}": value for name, value in own.items()} for rank, own in enumerate(by_rank)
     }
     judgement.rank_series = {
-        rank: {"step_seconds": [step.seconds for step in steps], "compute_seconds": list(map(compute_seconds, steps))}
+        rank: {
+            "step_seconds": [step[Timing].seconds for step in steps],
+            "compute_seconds": list(map(compute_seconds, steps)),
+        }
         for rank, steps in enumerate(timed)
     }
     return judgement
 
 
 def _of_rank(rank: RankEvidence, steps: list[Step], peak: float | None, flops_per_sample: float | None) -> Metrics:
-    seconds = [step.seconds for step in steps]
+    seconds = [step[Timing].seconds for step in steps]
     metrics = {
         "steps_per_sec": len(steps) / sum(seconds),
         "compute_seconds_median": percentile(map(compute_seconds, steps), 50),
-        "observer_seconds_median": percentile((step.observer_seconds for step in steps), 50),
+        "observer_seconds_median": percentile((step[Timing].observer_seconds for step in steps), 50),
         **_step_times(seconds),
     }
-    if samples := sum(step.samples for step in steps):
+    if samples := sum(step[Samples].count for step in steps):
         metrics["samples_per_sec"] = samples / sum(seconds)
         if flops_per_sample:
             metrics["flops_per_sec"] = metrics["samples_per_sec"] * flops_per_sample
@@ -102,7 +106,7 @@ def _in_total(run: Run, by_rank: list[Metrics], step_seconds: list[float]) -> Me
     total = {"steps": max(len(rank.steps) for rank in run.ranks), "steps_per_sec": min(each("steps_per_sec"))}
     if each("samples_per_sec"):
         shares = data_ranks(run)
-        total["samples"] = sum(step.samples for rank in shares for step in rank.steps)
+        total["samples"] = sum(step[Samples].count for rank in shares for step in rank.steps)
         total["samples_per_sec"] = sum(by_rank[rank.rank].get("samples_per_sec", 0) for rank in shares)
     if rates := each("flops_per_sec"):
         total["flops_per_sec"] = sum(rates)
@@ -146,4 +150,4 @@ def _slowest(by_rank: list[Metrics]) -> str:
     return stragglers.mention([own["compute_seconds_median"] for own in by_rank])
 
 
-CHECK = Definition("throughput", ThroughputOptions, judge)
+CHECK = Definition("throughput", ThroughputOptions, judge, records(RecordTiming(), RecordSamples(), RecordPrecision()))

@@ -7,6 +7,7 @@ from itertools import groupby
 from harness.checks.base import Runs
 from harness.checks.timing import compute_seconds, duration
 from harness.checks.training import training
+from harness.evidence.instruments import InjectFaults, RecordTiming
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
 from harness.results.verdict import Finding
@@ -97,8 +98,9 @@ def _spell(rank: int, indices: list[int], own: list[float], usual: list[float]) 
 def _slow_again(job: Job, runs: Runs, rule: Rule) -> set[int]:
     """A short spell may be a busy machine, or a checkpoint at the last step. A second, longer run tells."""
     longer = replace(job.workload, steps=job.workload.steps + rule.steps)
-    program = training(job, runs.setting, longer, faults=[fault for fault in job.faults if fault.kind == "slow"])
-    run = runs.get(RunSpec(name="straggler", world_size=job.world_size, program=program, vital=False))
+    faults = InjectFaults(faults=[fault for fault in job.faults if fault.kind == "slow"])
+    program = training(job, runs.setting, longer).with_instruments(RecordTiming(), faults)
+    run = runs.get(RunSpec(name="straggler", world_size=job.world_size, program=program, counts_for_liveness=False))
     # A script that ends by itself cannot be made to go on, so there two steps have to do.
     return {spell.rank for spell in spells(run, rule) if spell.length >= rule.steps or _last_two(spell, longer.steps)}
 

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from docker.errors import APIError, ImageNotFound
 
 from harness.errors import HarnessError, Unverified
-from harness.evidence.spec import Fault, RunSpec, Setting
+from harness.evidence.instruments import Fault
+from harness.evidence.spec import RunSpec, Setting
 from harness.launch.docker.container import ContainerPeer
 from harness.launch.docker.engine import ENGINE_ERRORS, Engine
 from harness.launch.docker.layout import CPU_IMAGE, CUDA_IMAGE, Layout

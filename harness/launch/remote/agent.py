@@ -115,11 +115,8 @@ class Agent:
     def _do_end_job(self) -> None:
         self._host.end_job()
 
-    def _do_free_bytes(self) -> int:
-        return self._host.free_bytes()
-
     def _do_list(self, folder: str) -> dict[str, int]:
-        return {file.name: file.stat().st_size for file in self._in_scratch(folder).glob("*.safetensors")}
+        return {file.name: file.stat().st_size for file in self._in_scratch(folder).glob("*")}
 
     def _do_read(self, folder: str, name: str, offset: int) -> bytes:
         with self._in_scratch(folder, name).open("rb") as file:

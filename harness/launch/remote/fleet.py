@@ -1,11 +1,11 @@
 """A fleet whose nodes are reached through their agents."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from harness.errors import Unverified
-from harness.evidence.spec import Fault, RunSpec, Setting
+from harness.evidence.instruments import Fault
+from harness.evidence.spec import RunSpec, Setting
 from harness.launch.fleet import Hardware, Message, ranks_per_node
 from harness.launch.remote.line import wait
 from harness.launch.remote.peer import Peer
@@ -72,21 +72,20 @@ class RemoteFleet:
     def inject(self, fault: Fault) -> None:
         raise AssertionError("only containers take node faults")
 
-    def free_bytes(self) -> int:
-        answers = call(self.peers, "free_bytes", _TO_DO_A_CHORE)
-        return min((free for free in answers if free is not None), default=sys.maxsize)
-
-    def share(self, folder: str) -> None:
+    def share(self, folder: str, with_all: bool) -> None:
         """A node that is lost meanwhile is named by the next run."""
-        source, others = self.peers[:1], self.peers[1:]
-        sizes = call(source, "list", _TO_DO_A_CHORE, folder=folder)[0] if others else None
-        for name, size in (sizes or {}).items():
+        if self.shares_files:
+            return
+        listed = [sizes or {} for sizes in call(self.peers, "list", _TO_DO_A_CHORE, folder=folder)]
+        for name, size in {name: size for sizes in listed for name, size in sizes.items()}.items():
+            source = next(peer for peer in self.peers if name in listed[peer.node])
+            lacking = [peer for peer in self.peers[: None if with_all else 1] if name not in listed[peer.node]]
             offset = 0
-            while offset < size:
+            while lacking and offset < size:
                 place = {"folder": folder, "name": name, "offset": offset}
-                if not (chunk := call(source, "read", _TO_DO_A_CHORE, **place)[0]):
+                if not (chunk := call([source], "read", _TO_DO_A_CHORE, **place)[0]):
                     return
-                call(others, "write", _TO_DO_A_CHORE, body=chunk, **place)
+                call(lacking, "write", _TO_DO_A_CHORE, body=chunk, **place)
                 offset += len(chunk)
 
     def end_job(self) -> None:

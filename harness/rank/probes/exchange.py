@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from harness import torch_compat
 from harness.rank.context import Context
 from harness.rank.probes import exact, tiling
 from harness.rank.probes.exact import Pattern
@@ -67,7 +68,7 @@ class Exchange:
         """What every collective takes, and a reduction's op."""
         keywords: dict[str, Any] = {"group": self.group.handle, "async_op": self.case.asynchronous}
         if self.case.op == "premul_sum":
-            keywords["op"] = dist._make_nccl_premul_sum(exact.PREMUL_FACTOR)  # type: ignore[attr-defined]
+            keywords["op"] = torch_compat.premul_sum.value(exact.PREMUL_FACTOR)
         elif self.case.op:
             keywords["op"] = getattr(dist.ReduceOp, self.case.op.upper())
         return keywords

@@ -5,6 +5,8 @@ import time
 
 import torch.distributed as dist
 
+from harness import torch_compat
+
 _MOST_SECONDS = 30
 _LOST_PEER = re.compile(r"gloo/transport/|Connection (closed|reset) by peer|ncclRemoteError|communicator was aborted")
 
@@ -20,14 +22,14 @@ class Meeting:
     """A count of the ranks that have come to one place, kept in the run's store."""
 
     def __init__(self, place: str) -> None:
-        self._store, self._key = dist.distributed_c10d._get_default_store(), f"probe/{place}"
+        self._store, self._key = torch_compat.default_store.value(), f"probe/{place}"
 
     def arrive(self) -> int:
         """This rank's place in the order of arrival, from 1."""
-        return self._store.add(self._key, 1)
+        return int(self._store.add(self._key, 1))
 
     def arrivals(self) -> int:
-        return self._store.add(self._key, 0)
+        return int(self._store.add(self._key, 0))
 
     def all_arrive(self, ranks: int) -> bool:
         """Arrive, and say whether this many ranks do so soon."""

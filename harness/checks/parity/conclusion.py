@@ -1,0 +1,166 @@
+"""What one comparison shows by itself, and how far its loss lets it be trusted."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness import wording
+from harness.checks.parity import comparable, findings, limits
+from harness.checks.parity.measure import Measured, measure
+from harness.checks.parity.trial import Trial
+from harness.errors import Unverified
+from harness.evidence.replay import BackwardPass, LossTerm, Replayed
+from harness.results.verdict import Finding
+
+
+@dataclass
+class Conclusion:
+    trial: Trial
+    steps: list[Measured]
+    base: limits.Limit
+    failure: Finding | None = None
+    mismatch: Measured | None = None  # the step of a failure in the gradients
+    obstacle: Unverified | None = None
+    warnings: list[Finding] = field(default_factory=list)
+
+    @property
+    def matches(self) -> bool:
+        return not (self.failure or self.obstacle)
+
+    @property
+    def judged(self) -> list[Measured]:
+        return [step for step in self.steps if not (step.obstacle and step.mismatches)]
+
+    @property
+    def details(self) -> dict[str, Any]:
+        error = max((step.error for step in self.judged), default=0)
+        return {
+            "metrics": {
+                "steps": len(self.judged),
+                "limit": self.base.value,
+                "max_error": error,
+                "scratch_bytes": self.trial.recording.bytes,
+            },
+            "series": {"error": [step.error for step in self.steps], "limit": [step.limit for step in self.steps]},
+        }
+
+    @property
+    def may_sum(self) -> bool:
+        """The loss may be a sum over samples, for which one process's gradient is the sum of the copies'."""
+        return any(_may_sum(term, one, self.trial, self._varies) for one in self._passes() for term in one.terms)
+
+    @property
+    def pools_samples(self) -> bool:
+        return any(
+            one.compares_samples or any(term.kind == "nonlinear" for term in one.terms) for one in self._passes()
+        )
+
+    @property
+    def hides_counts(self) -> bool:
+        """What the loss divides by cannot be seen, so a mean of unequal means would match."""
+        forms = [
+            {repr([[term.name for term in one.terms] for one in own]) for own in step.passes} for step in self.steps
+        ]
+        return any(len(form) > 1 or form == {"[]"} for form in forms) or any(
+            term.kind == "opaque" for one in self._passes() for term in one.terms
+        )
+
+    @property
+    def other_targets(self) -> bool:
+        return any(reference[Replayed].other_targets for step in self.steps for reference in step.references)
+
+    def coverage(self) -> str:
+        trial, recording = self.trial, self.trial.recording
+        excused = [step.number for step in self.steps if step.error > self.base.value]
+        error = max((step.error for step in self.steps if step.number not in excused), default=self.steps[0].error)
+        tiny = set.intersection(*(set(step.too_small) for step in self.steps))
+        short = ""
+        if len(self.steps) < recording.steps:
+            short = f"one process takes only {wording.count(len(self.steps), 'step')}"
+        elif recording.steps < max(len(rank.steps) for rank in trial.ranks.ranks):
+            why = (
+                f"the recording ends there, as {recording.shortage}"
+                if recording.shortage
+                else "not all ranks took them"
+            )
+            short = f"later steps were left out: {why}"
+        parts = [
+            (
+                f"{trial.job.world_size} ranks match one"
+                f" process{' on their joined batch' * (trial.is_joined and trial.job.is_script)} over"
+                f" {wording.count(len(self.steps), 'step')}:"
+                f" {'gradient' if trial.job.is_script else 'loss and gradient'} error {error:.1e}, limit"
+                f" {self.base.value:.0e} for {self.base.source}"
+            ),
+            "the same weights",
+            f"{wording.numbered('step', excused)} within the model's own rounding noise" if excused else "",
+            f"{wording.listing(sorted(tiny), 3)} too small to judge" if tiny else "",
+            short,
+            *recording.changes(),
+        ]
+        return "; ".join(filter(None, parts))
+
+    def _passes(self) -> Iterator[BackwardPass]:
+        return (one for step in self.steps for passes in step.passes for one in passes)
+
+    def _varies(self, name: str) -> bool:
+        """Whether a term's divisors follow the data."""
+        return (
+            len(
+                {
+                    tuple(term.divisors)
+                    for one in self._passes()
+                    for term in [own for own in one.terms if own.name == name][:1]
+                }
+            )
+            > 1
+        )
+
+
+def conclude(trial: Trial, rounds_alike: bool = False) -> Conclusion:
+    steps, base = measure(trial), limits.base_limit(trial, rounds_alike)
+    comparable.find_obstacles(trial, steps, base.value)
+    limits.set_limits(trial, steps, base)
+    found = Conclusion(trial, steps, base)
+    for step in steps:
+        of_gradients, of_settings = findings.of_gradients(trial, step, base), findings.of_settings(trial, step)
+        if of_settings and of_settings.severity == "warning":
+            found.warnings = found.warnings or [of_settings]
+        errors = (
+            findings.of_weights(step, between_steps=True),
+            of_gradients,
+            of_settings if of_settings and of_settings.severity == "error" and not step.blocked else None,
+            findings.of_weights(step, between_steps=False),
+        )
+        if failure := next(filter(None, errors), None):
+            found.failure, found.mismatch = failure, step if failure is of_gradients else None
+            return found
+        if step.undecidable:
+            break
+    blocked = next((step.blocked for step in steps if step.blocked), None)
+    found.obstacle = blocked or trial.unfinished() or limits.too_coarse(trial, steps, base)
+    if not found.obstacle and not any(step.reference_norm > 0 for step in steps):
+        found.obstacle = Unverified("no_gradients", "no step could be compared with a gradient other than zero")
+    if found.matches:
+        found.warnings += filter(None, [findings.of_batch_norm(trial)])
+    return found
+
+
+def _may_sum(term: LossTerm, one: BackwardPass, trial: Trial, varies: Callable[[str], bool]) -> bool:
+    if term.kind == "opaque":
+        return True
+    if term.kind == "mean":
+        return one.samples > 1 and one.samples in term.multipliers
+    if term.kind != "sum":
+        return False
+    divisor = math.prod(term.divisors) / math.prod(factor for factor in term.multipliers if 0 < factor < 1)
+    if trial.is_joined:  # a divisor that did not grow with the batch is a constant
+        return any(theirs.divisors == term.divisors for theirs in one.rank_terms)
+    if trial.batch_ratio < 1.5:
+        return divisor == 1
+    # The script expects a larger batch than the copy got, so a constant for its size would be too large.
+    own_batch = round(one.samples * trial.batch_ratio) or 1
+    return divisor < one.samples or (
+        round(divisor) % own_batch == 0 and term.size not in term.divisors and not varies(term.name)
+    )

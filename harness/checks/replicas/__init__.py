@@ -1,0 +1,214 @@
+"""`replicas`: ranks that should hold the same parameters, and buffers that training reads, do so bit for bit."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import chain, groupby
+
+from pydantic import Field
+
+from harness import wording
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
+from harness.checks.replicas import untrained
+from harness.checks.replicas.causes import cause
+from harness.checks.training import group_ranks_by, minority, model_signature, observe, require_training, tensors_of
+from harness.evidence.instruments import RecordUntrainedModels
+from harness.evidence.run import RankEvidence as RankEvidence
+from harness.evidence.run import Run
+from harness.evidence.training import FinalWeights, Joins, Layout, Weights
+from harness.evidence.training import Gradients as Gradients
+from harness.evidence.training import Step as Step
+from harness.results.verdict import Finding
+from harness.scenario.job import Job
+from harness.scenario.options import OneOrMany, Options
+
+Cohorts = dict[tuple[int, ...], list[str]]  # ranks -> the tensors that they should agree on
+Splits = dict[str, list[list[int]]]  # tensor -> its ranks, grouped by what they hold
+
+
+class ReplicasOptions(Options):
+    ignore: OneOrMany[str] = Field([], description="Names of tensors that may differ; * and ? are wildcards.")
+
+
+def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
+    if job.world_size == 1:
+        return skipped("one_rank", "one rank has no replica")
+    whole = observe(runs, runs.main)
+    run = _in_step(whole)
+    names = {name for rank in run.ranks for step in rank.steps for name in step[Weights].new}
+    ignored = {name for name in names if any(_matches(name, pattern) for pattern in options.ignore)}
+    cohorts = _cohorts(run, ignored, job.model_parallel_size)
+    last = sorted(len(rank.steps) for rank in run.ranks)[-2]
+    splits = [_splits(run, cohorts, number) for number in range(last + 1)]
+    _excuse_settled(run, splits)
+    differs = {rank.rank: [False] * (min(len(rank.steps), last) + 1) for rank in run.ranks}
+    for number, split in enumerate(splits):
+        for rank in _suspects(split):
+            differs[rank][number] = True
+    series = {rank: {"differs": row} for rank, row in differs.items()}
+
+    if (first := next((number for number, split in enumerate(splits) if split), None)) is not None:
+        return failed([_divergence(run, first, splits[first])], rank_series=series)
+    if cohorts and (finding := _uneven_steps(run, cohorts)):
+        return failed([finding], rank_series=series)
+    state = untrained.examine(job, runs, run, lambda name: any(_matches(name, pattern) for pattern in options.ignore))
+    if state.finding:
+        return failed([state.finding], rank_series=series)
+    require_training(run)
+    if state.obstacle:
+        raise state.obstacle
+    compared = {name for shared in cohorts.values() for name in shared}
+    if not compared:
+        if ignored:
+            return unverified("all_ignored", "`ignore` leaves no replicated parameter", "Narrow its patterns.")
+        return skipped("sharded", "every parameter is sharded, so no rank holds a replica")
+    if not any(step.collectives for rank in run.ranks for step in rank.steps):
+        message = "the replicas agree, but no collective ran during training, so each rank computed the same by itself"
+        return unverified(
+            "no_communication", message, "Are the gradients reduced, and does each rank get its own data?"
+        )
+    left_out = [
+        state.coverage,
+        f"{len(ignored)} ignored" * bool(ignored),
+        f"{len(rest := names - compared - ignored)} sharded" * bool(rest),
+        "steps that only some ranks took under join() were left out" * (run is not whole),
+    ]
+    return passed(
+        f"{wording.count(len(compared), 'tensor')} bitwise equal on {job.world_size} ranks after each of "
+        f"{wording.count(last, 'step')}" + "".join(f"; {part}" for part in left_out if part),
+        metrics={"steps": last, "tensors": len(compared)},
+        rank_series=series,
+    )
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+
+
+def _cohorts(run: Run, ignored: set[str], model_parallel_size: int) -> Cohorts:
+    holders: dict[tuple[str, str], list[int]] = defaultdict(list)
+    infos = [tensors_of(rank) for rank in run.ranks]
+    initial = [
+        {name: digest for step in rank.steps for name, digest in step[Weights].initial.items()} for rank in run.ranks
+    ]
+    models = [model_signature(rank) for rank in run.ranks]
+    for rank, held in enumerate(infos):
+        for name, info in held.items():
+            if name not in ignored:
+                holders[name, info.shard].append(rank)
+    cohorts: Cohorts = defaultdict(list)
+    for (name, _), ranks in holders.items():
+        groups = [ranks]
+        # What never was the same may be one name for different parts of a model, as in pipeline stages.
+        if len({initial[rank][name] for rank in ranks}) > 1:
+            groups = group_ranks_by(
+                (rank, (*(run.ranks[rank][Layout].groups.get(name, ())), rank % model_parallel_size, models[rank]))
+                for rank in ranks
+            )
+        for group in groups:
+            if len(group) > 1:
+                cohorts[tuple(group)].append(name)
+    return cohorts
+
+
+def _in_step(run: Run) -> Run:
+    """Under DDP's join(), ranks go on when others have run out of data. This keeps the steps that all took."""
+    if not any(rank.steps and rank[Layout].ddp_join for rank in run.ranks):
+        return run
+    blocks = [[list(steps) for _, steps in groupby(rank.steps, lambda step: step[Joins].ended)] for rank in run.ranks]
+    common = [steps for block in zip(*blocks, strict=False) for steps in zip(*block, strict=False)]
+    return replace(run, ranks=[replace(rank, steps=[steps[rank.rank] for steps in common]) for rank in run.ranks])
+
+
+def _splits(run: Run, cohorts: Cohorts, number: int) -> Splits:
+    held = {
+        rank.rank: rank.steps[number - 1][Weights].parameters if number else rank.steps[0][Weights].initial
+        for rank in run.ranks
+        if len(rank.steps) >= max(number, 1)
+    }
+    return _disagreements(cohorts, held)
+
+
+def _disagreements(cohorts: Cohorts, held: Mapping[int, Mapping[str, int]]) -> Splits:
+    splits: Splits = {}
+    for ranks, names in cohorts.items():
+        present = [rank for rank in ranks if rank in held]
+        if all(held[rank] == held[present[0]] for rank in present):
+            continue
+        for name in names:
+            groups = group_ranks_by((rank, held[rank][name]) for rank in present if name in held[rank])
+            if len(groups) > 1:
+                splits.setdefault(name, groups)
+    return splits
+
+
+def _excuse_settled(run: Run, splits: list[Splits]) -> None:
+    """A script may update a share of the weights on each rank, and exchange them before it goes on."""
+    habitual: set[str] = set()
+    for number, split in enumerate(splits[1:], start=1):
+        for name, groups in list(split.items()):
+            steps = [run.ranks[rank].steps for group in groups for rank in group]
+            if all(len(own) > number for own in steps):
+                settled = {
+                    own[number][Weights].settled.get(name, own[number - 1][Weights].parameters[name]) for own in steps
+                }
+                if len(settled) == 1:
+                    habitual.add(name)
+                    del split[name]
+            elif name in habitual:
+                del split[name]
+
+
+def _suspects(split: Splits) -> set[int]:
+    return {rank for groups in split.values() for rank in minority(groups) or chain.from_iterable(groups)}
+
+
+def _divergence(run: Run, number: int, split: Splits) -> Finding:
+    names = list(split)
+    groups = split[names[0]]
+    involved = sorted(rank for group in groups for rank in group)
+    odd = minority(groups)
+    ranks = [run.ranks[rank] for rank in involved]
+    step = number and max(rank.steps[number - 1].number for rank in ranks)
+    when = f"from step {step}" if step else "before the first step"
+    if odd:
+        who = f"{wording.ranks(odd)} {'differs' if len(odd) == 1 else 'differ'} from the other {len(groups[0])}"
+    else:
+        who = f"{wording.ranks(involved)} differ"
+    return Finding(
+        code="replicas_differ" if number else "initial_weights_differ",
+        message=f"{who} {when}, in {wording.listing(names)}",
+        rank=odd[0] if len(odd) == 1 else None,
+        ranks=odd or involved,
+        step=step,
+        tensor=names[0],
+        hint=cause(ranks, number, names),
+    )
+
+
+def _uneven_steps(run: Run, cohorts: Cohorts) -> Finding | None:
+    groups = group_ranks_by((rank.rank, len(rank.steps)) for rank in run.ranks)
+    finals = {rank.rank: rank[FinalWeights].parameters if rank.has(FinalWeights) else {} for rank in run.ranks}
+    ends_agree = all(finals.values()) and not _disagreements(cohorts, finals)
+    if (
+        not run.complete
+        or len(groups) == 1
+        or ends_agree
+        or any(rank.steps and rank[Layout].ddp_join for rank in run.ranks)
+    ):
+        return None
+    fewest, most = (pick(run.ranks, key=lambda rank: len(rank.steps)) for pick in (min, max))
+    odd = minority(groups)
+    return Finding(
+        code="step_counts_differ",
+        message=f"rank {fewest.rank} took {wording.count(len(fewest.steps), 'step')} "
+        f"while rank {most.rank} took {len(most.steps)}",
+        rank=odd[0] if len(odd) == 1 else None,
+        ranks=odd or [rank.rank for rank in run.ranks],
+        step=len(fewest.steps) + 1,
+        hint="Does a rank skip optimizer.step(), or stop, on a condition that only it can see?",
+    )
+
+
+CHECK = Definition("replicas", ReplicasOptions, judge, records(RecordUntrainedModels()))

@@ -1,0 +1,153 @@
+"""What a check can ask the ranks to record, or to change. Each names the class in `harness.rank` that does it."""
+
+from typing import ClassVar, Literal
+
+from harness.evidence.record import Kind, Record
+
+NODE_FAULTS = ("stop_node", "partition")
+
+
+class Instrument(Kind):
+    listener: ClassVar[str]  # module:class
+
+
+class Recorder(Instrument):
+    """Changes no value, draws no random number and issues no collective, so any number can share a run."""
+
+
+class Intervention(Instrument):
+    """Changes what the script computes."""
+
+
+class RecordWeights(Recorder):
+    listener = "harness.rank.recorders.weights:WeightRecorder"
+
+
+class RecordUntrainedModels(Recorder):
+    listener = "harness.rank.recorders.weights:UntrainedModelRecorder"
+
+
+class RecordLayout(Recorder):
+    listener = "harness.rank.recorders.layout:LayoutRecorder"
+
+
+class RecordGradients(Recorder):
+    listener = "harness.rank.recorders.gradients:GradientRecorder"
+
+
+class RecordClipping(Recorder):
+    listener = "harness.rank.recorders.gradients:ClippingRecorder"
+
+
+class RecordLocalGradients(Recorder):
+    listener = "harness.rank.recorders.gradients:LocalGradientRecorder"
+
+
+class RecordSamples(Recorder):
+    listener = "harness.rank.recorders.samples:SampleRecorder"
+
+
+class RecordEpochShare(Recorder):
+    """Hashes the whole dataset, which takes seconds if it is large."""
+
+    listener = "harness.rank.recorders.epoch_share:EpochShareRecorder"
+
+
+class RecordGenerators(Recorder):
+    listener = "harness.rank.recorders.generators:GeneratorRecorder"
+
+
+class RecordPrecision(Recorder):
+    listener = "harness.rank.recorders.precision:PrecisionRecorder"
+
+
+class RecordState(Recorder):
+    listener = "harness.rank.recorders.state:StateRecorder"
+
+
+class RecordTiming(Recorder):
+    listener = "harness.rank.recorders.timing:TimingRecorder"
+
+
+class RecordFlops(Recorder):
+    """Slows every operator down."""
+
+    listener = "harness.rank.recorders.timing:FlopRecorder"
+
+
+class RecordBufferReads(Recorder):
+    """Slows every operator down."""
+
+    listener = "harness.rank.recorders.buffer_reads:BufferReadRecorder"
+
+
+class RecordForReplay(Recorder):
+    listener = "harness.rank.recorders.recording:ReplayRecorder"
+
+    folder: str  # in the job's scratch space
+    max_bytes: int | None = None  # on each node; at most half of the free space in any case
+
+
+class Replay(Intervention):
+    """Gives one process what ranks recorded, and compares its gradients and weights with theirs."""
+
+    folder: str
+    ranks: int
+    repeats: int = 1  # one process takes this many times a rank's micro-batches in a step
+    perturbation: float = 0  # rounding units by which the weights are changed while gradients are computed
+    perturbation_seed: int = 0
+    measures_noise: bool = False  # an unperturbed run then stores its gradients, for perturbed ones to compare with
+
+
+class ReplayRank(Replay):
+    """Copy r of the script replays rank r, and the copies' gradients are averaged."""
+
+    listener = "harness.rank.interventions.replay_rank:RankReplayer"
+
+    weigh_as_ranks: bool = False  # instead of as one process would
+
+
+class ReplayJoined(Replay):
+    """One process trains on the ranks' batches, joined."""
+
+    listener = "harness.rank.interventions.replay_joined:JoinedReplayer"
+
+    data_ranks: list[int]  # whose batches are joined; with none, it loads its own
+
+
+class DisableDropout(Intervention):
+    listener = "harness.rank.interventions.numerics:DropoutSwitch"
+
+
+class UseFullPrecision(Intervention):
+    listener = "harness.rank.interventions.numerics:PrecisionSwitch"
+
+    keep_autocast: bool = False  # TF32 is off in any case
+
+
+class SynchronizeBatchNorm(Intervention):
+    listener = "harness.rank.interventions.batch_norm:BatchNormSynchronizer"
+
+
+class KeepBucketOrder(Intervention):
+    listener = "harness.rank.interventions.numerics:BucketOrderKeeper"
+
+
+class CudaOnCpu(Intervention):
+    listener = "harness.rank.interventions.cuda_on_cpu:CudaMapper"
+
+
+class Fault(Record):
+    """Injected at optimizer step `step`: into `rank`, or for NODE_FAULTS into `node`."""
+
+    kind: Literal["kill", "hang", "slow", "bitflip", "nan", "stop_node", "partition"]
+    rank: int | None = None
+    node: int | None = None
+    step: int = 1
+    seconds: float = 0.25  # what `slow` adds to each step from `step` on
+
+
+class InjectFaults(Intervention):
+    listener = "harness.rank.interventions.faults:FaultInjector"
+
+    faults: list[Fault]

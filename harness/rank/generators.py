@@ -1,0 +1,102 @@
+"""The global random generators and those that a script keeps for itself; and their states."""
+
+import json
+import random
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from harness.evidence.position import is_users
+from harness.rank import tensors
+
+Generator = Any  # one of _KINDS, or the module `random` or `numpy.random`
+
+_KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_DEEPEST = 3
+
+
+def global_ones(device: torch.device) -> dict[str, Generator]:
+    found = {"torch": torch.default_generator, "numpy": np.random, "python": random}
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+    return found
+
+
+def find_own() -> dict[str, Generator]:
+    """By the name of their variable: in the script's running functions, and in its own objects and modules."""
+    found: dict[str, Generator] = {}
+    seen = {id(torch.default_generator)}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if is_users(frame.f_code.co_filename):
+            for variables in (frame.f_locals, frame.f_globals):
+                found.update(_search(variables, seen, 0))
+    return {f"`{name}`": generator for name, generator in found.items()}
+
+
+def digest(generator: Generator) -> int:
+    state = _state(generator)
+    if isinstance(state, tuple):
+        return hash(state[1]) % 2**64
+    return tensors.digest(state) if isinstance(state, torch.Tensor) else _digest_of_parts(state)
+
+
+def save_state(generator: Generator) -> torch.Tensor:
+    """As bytes."""
+    state = _state(generator)
+    if isinstance(state, torch.Tensor):
+        return state
+    return torch.frombuffer(bytearray(json.dumps(state, default=np.ndarray.tolist).encode()), dtype=torch.uint8)
+
+
+def load_state(generator: Generator, saved: torch.Tensor) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(saved)
+        return
+    state = json.loads(tensors.raw(saved).tobytes())
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    else:
+        generator.set_state(state)
+
+
+def _state(generator: Generator) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+
+
+def _digest_of_parts(value: object) -> int:
+    """numpy's repr cuts a long array short, so arrays go in as bytes."""
+    if isinstance(value, dict):
+        value = [_digest_of_parts(part) for part in value.values()]
+    return xxhash.xxh3_64_intdigest(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+
+
+def _search(variables: Mapping[str, object], seen: set[int], depth: int) -> Iterator[tuple[str, Generator]]:
+    for name, value in list(variables.items()):
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        # By type, since a lazy proxy would answer isinstance by loading what it stands for.
+        if issubclass(type(value), _KINDS) and not issubclass(type(value), random.SystemRandom):
+            yield name, value
+        elif depth < _DEEPEST and issubclass(type(value), torch.nn.Module):
+            for module in value.modules():  # type: ignore[attr-defined]
+                yield from _search(vars(module), seen, _DEEPEST)
+        elif depth < _DEEPEST and type(value).__dictoffset__ and _is_the_scripts(value):
+            yield from _search(vars(value), seen, depth + 1)
+
+
+def _is_the_scripts(value: object) -> bool:
+    module = value if type(value) is ModuleType else sys.modules.get(type(value).__module__)
+    return type(module) is ModuleType and is_users(vars(module).get("__file__") or "<built in>")

@@ -1,0 +1,64 @@
+"""The one boundary between the script and the harness's own work inside a rank."""
+
+import functools
+import os
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import ParamSpec, TypeVar, cast
+
+import torch
+
+from harness.rank.channel import Channel
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Boundary:
+    def __init__(self, device: torch.device, channel: Channel) -> None:
+        self.inside = False
+        self._device, self._channel = device, channel
+        self._seconds = self._queued = self._entered_at = self._queued_at_entry = 0.0
+        self._schedstat: int | None = None
+        with suppress(OSError):
+            self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def own(self, function: Callable[P, T], synchronize: bool = True) -> Callable[P, T]:
+        """Marks the harness's work: not timed, not compiled, and never raising into the script."""
+
+        @functools.wraps(function)
+        def run(*args: P.args, **kwargs: P.kwargs) -> T:
+            if self.inside:
+                return function(*args, **kwargs)
+            if synchronize:
+                self.synchronize()
+            self.inside, self._entered_at, self._queued_at_entry = True, time.perf_counter(), self.seconds_queued()
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                traceback.print_exc()
+                self._channel.give_up("harness_error", f"the observer failed with {type(error).__name__}: {error}")
+            finally:
+                self._seconds, self._queued = self.spent()
+                self.inside = False
+
+        return cast(Callable[P, T], torch.compiler.disable(run))
+
+    def spent(self) -> tuple[float, float]:
+        """The seconds of own work so far, and the part of them that was spent waiting for a core."""
+        if not self.inside:
+            return self._seconds, self._queued
+        return (
+            self._seconds + time.perf_counter() - self._entered_at,
+            self._queued + self.seconds_queued() - self._queued_at_entry,
+        )
+
+    def seconds_queued(self) -> float:
+        """That the main thread has waited for a core."""
+        return 0.0 if self._schedstat is None else int(os.pread(self._schedstat, 128, 0).split()[1]) / 1e9
+
+    def synchronize(self) -> None:
+        if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(self._device).synchronize()

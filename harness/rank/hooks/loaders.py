@@ -1,0 +1,94 @@
+"""The epochs and batches of every DataLoader."""
+
+import numbers
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
+
+from harness import torch_compat
+from harness.rank import datasets
+from harness.rank.hooks.events import Epoch, Fetch
+from harness.rank.patching import Function, users_line, wrap, wrap_private
+
+if TYPE_CHECKING:
+    from harness.rank.hooks.observer import Observer
+
+NEEDS = (torch_compat.loader_iterator, torch_compat.reset_iterator)
+
+
+class LoaderHooks:
+    def __init__(self, observer: "Observer") -> None:
+        self._observer = observer
+        self._epochs = WeakIdKeyDictionary()  # iterator -> its epoch, and the indices that it has yet to deliver
+        self._depth = 0
+        self._begin, self._announce = observer.boundary.own(self._begin_epoch), observer.boundary.own(self._deliver)
+        wrap(torch_compat.loader_iterator.value, "__init__", self._start)
+        wrap_private(torch_compat.reset_iterator, self._start)
+        wrap(torch_compat.loader_iterator.value, "__next__", self._next)
+        if torch_compat.next_index.exists:
+            wrap_private(torch_compat.next_index, self._next_index)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        is_heard = self._observer.is_listening
+        self._depth += is_heard
+        if is_heard and self._depth == 1:
+            self._observer.emit("before_loading")
+        try:
+            yield
+        finally:
+            self._depth -= is_heard
+            if is_heard and not self._depth:
+                self._observer.emit("after_loading")
+
+    def _start(self, original: Function, iterator: object, /, loader: Any, *args: Any, **kwargs: Any) -> None:
+        with self._loading():
+            original(iterator, loader, *args, **kwargs)
+        if self._observer.is_listening:
+            self._begin(iterator, loader)
+
+    def _begin_epoch(self, iterator: object, loader: DataLoader[Any]) -> None:
+        epoch = Epoch(loader, users_line(), datasets.length(datasets.index_sampler(loader)))
+        has_indices = not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True)
+        self._epochs[iterator] = epoch, deque(maxlen=None if has_indices else 0)
+        self._observer.emit("on_epoch", epoch)
+
+    def _next_index(self, original: Function, iterator: object) -> object:
+        with self._loading():
+            index = original(iterator)
+        if known := self._epochs.get(iterator):
+            known[1].append(index)
+        return index
+
+    def _next(self, original: Function, iterator: object) -> object:
+        self._observer.activity += 1
+        known = self._epochs.get(iterator)
+        if not (known and self._observer.is_listening):
+            return original(iterator)
+        fetch = Fetch(known[0], None, None, ended=False)
+        try:
+            with self._loading():
+                fetch.batch = original(iterator)
+        except StopIteration:
+            fetch.ended = True
+        self._announce(fetch, known[1])
+        if fetch.ended:
+            raise StopIteration
+        return fetch.batch
+
+    def _deliver(self, fetch: Fetch, asked: deque[Any]) -> None:
+        if asked and not fetch.ended:
+            index = asked.popleft()
+            listed = index.tolist() if hasattr(index, "tolist") else index
+            if isinstance(listed, list | tuple) and all(isinstance(one, numbers.Integral) for one in listed):
+                fetch.indices = [int(one) for one in listed]
+        fetch.epoch.delivered += 1
+        if torch.is_grad_enabled() and not self._observer.has_stepped:
+            self._observer.overview.loader_length = fetch.epoch.length
+        self._observer.emit("on_fetch", fetch)
+        fetch.epoch.exhausted = fetch.ended

@@ -1,0 +1,179 @@
+"""Installs a run's instruments, passes events to them, sends each step's evidence, and parks at the step limit."""
+
+import os
+import pkgutil
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from harness import torch_compat
+from harness.evidence.assignment import Assignment
+from harness.evidence.instruments import Instrument, Intervention
+from harness.evidence.record import by_kind
+from harness.evidence.spec import Training
+from harness.evidence.training import Overview, Step
+from harness.rank import names, tensors
+from harness.rank.channel import Channel
+from harness.rank.groups import Groups
+from harness.rank.hooks import loaders, modules, optimizers, seeding
+from harness.rank.hooks.boundary import Boundary
+from harness.rank.hooks.events import Forward, Listener
+
+_MOST_SKIPPED_IN_A_ROW = 100  # GradScaler has by then halved its scale to nothing
+_MOST_FORWARDS = 4096  # between two steps; a long evaluation may keep gradients on
+_KEPT_FOR_NEXT_STEP = 8  # a GAN runs its generator before the discriminator's step, and trains it after
+
+
+class Observer:
+    """Listeners read its public attributes, which say where the script is."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        program: Training,
+        device: torch.device,
+        channel: Channel,
+        groups: Groups,
+        park: Callable[[], NoReturn],
+    ) -> None:
+        self.assignment, self.program, self.device = assignment, program, device
+        self.channel, self.groups, self.park = channel, groups, park
+        self.boundary = Boundary(device, channel)
+        self.names = names.Names()
+        self.overview = Overview()
+        self.step = Step(number=1)
+        self.forwards: list[Forward] = []  # with gradients on, since the last step
+        self.optimized: dict[str, Tensor] = {}  # these two only while an optimizer steps
+        self.new_parameters: dict[str, Tensor] = {}
+        self.activity = 0  # grows while the script makes progress
+        self.threads = {threading.get_ident()}  # those that train
+        self.has_stepped = False
+        self.last_step = program.steps
+
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._stepped: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._step_begun = False
+        self._collectives = 0
+        self._sent = Overview()
+        self._listeners: list[Listener[Any]] = []
+        self._handlers: dict[str, list[Callable[..., None]]] = {}
+        self._deliver = self.boundary.own(self._call_handlers)
+        self._install()
+
+    def _install(self) -> None:
+        torch_compat.verify(*names.NEEDS, *tensors.NEEDS, *modules.NEEDS, *loaders.NEEDS)
+        instruments = [options for options in self.program.instruments.values() if isinstance(options, Instrument)]
+        for options in sorted(instruments, key=lambda options: not isinstance(options, Intervention)):
+            kind = pkgutil.resolve_name(options.listener)
+            try:
+                torch_compat.verify(*kind.needs)
+            except torch_compat.MissingName as missing:
+                if isinstance(options, Intervention):
+                    raise
+                self.overview.unavailable.append(str(missing))
+            else:
+                self._listeners.append(kind(options, self))
+        for event, default in vars(Listener).items():
+            if event.startswith(("on_", "before_", "after_")):
+                own = (listener for listener in self._listeners if getattr(type(listener), event) is not default)
+                self._handlers[event] = [getattr(listener, event) for listener in own]
+        for hooks in (modules.ModuleHooks, loaders.LoaderHooks, optimizers.OptimizerHooks, seeding.SeedHooks):
+            hooks(self)
+        os.register_at_fork(after_in_child=self._fall_silent)
+        self.send_overview()
+
+    def is_heard(self, *events: str) -> bool:
+        return any(self._handlers.get(event) for event in events)
+
+    def emit(self, event: str, *args: object) -> None:
+        if self._handlers.get(event):
+            self._deliver(event, *args)
+
+    @property
+    def is_listening(self) -> bool:
+        """False in the harness's own work, in threads that do not train, and in loader workers."""
+        return not self.boundary.inside and threading.get_ident() in self.threads
+
+    def optimizers(self) -> list[Optimizer]:
+        """The live ones, in the order in which they were built."""
+        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+
+    def trained_models(self) -> list[nn.Module]:
+        """Those that a backward pass has reached in this step."""
+        reached = (forward.model() for forward in self.forwards if forward.reached and forward.has_parameters)
+        return list({id(model): model for model in reached if model is not None}.values())
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        self.threads.add(threading.get_ident())
+        if not any(known is optimizer for known in self.optimizers()):
+            self._optimizers.append(weakref.ref(optimizer))
+            self.emit("on_optimizer", optimizer)
+
+    def note_forward(self, forward: Forward) -> None:
+        self.forwards.append(forward)
+        del self.forwards[:-_MOST_FORWARDS]
+
+    def begin_step(self) -> None:
+        if not self._step_begun:
+            self._step_begun = True
+            self.boundary.own(self._begin_step)()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self.threads.add(threading.get_ident())
+        parameters = optimizers.parameters_of(optimizer)
+        self.new_parameters = self.names.learn(parameters, self.trained_models())
+        self.optimized = {self.names[parameter]: parameter for parameter in parameters}
+        self.step.optimizer = self._stepped.setdefault(optimizer, len(self._stepped))
+        self.step.learning_rates = optimizers.learning_rates(optimizer)
+        self.emit("before_step", optimizer)
+
+    def after_step(self, optimizer: Optimizer, evaluations: int) -> None:
+        step, collectives = self.step, self.groups.collectives()
+        step.collectives, self._collectives = collectives - self._collectives, collectives
+        step.evaluations = evaluations
+        self.emit("after_step", optimizer)
+        step.records = by_kind(*(record for listener in self._listeners for record in listener.step_records()))
+        self.optimized, self.new_parameters, self.has_stepped = {}, {}, True
+        self.forwards = [forward for forward in self.forwards[-_KEPT_FOR_NEXT_STEP:] if not forward.reached]
+        self.send_overview()
+        self.channel.send(step)
+        if step.number >= self.last_step:
+            self.park()
+        self.step, self._step_begun = Step(number=step.number + 1), False
+
+    def skip_step(self) -> None:
+        self.step.skipped += 1
+        self.step.loss = None
+        self.overview.skipped_steps += 1
+        self.emit("on_step_skipped")
+        if self.step.skipped >= _MOST_SKIPPED_IN_A_ROW:
+            self.park()
+
+    def finish(self) -> None:
+        self.boundary.own(self.send_overview)(is_end=True)
+
+    def send_overview(self, is_end: bool = False) -> None:
+        self.overview.communicated = self.groups.collectives() > 0
+        self.overview.records = by_kind(*(record for own in self._listeners for record in own.run_records(is_end)))
+        if self.overview != self._sent and self.channel.in_rank:
+            self._sent = self.overview.model_copy(deep=True)
+            self.channel.send(self.overview)
+
+    def _begin_step(self) -> None:
+        self.emit("on_step_begin")
+        if not self.has_stepped:
+            self._collectives = self.groups.collectives()
+            self.send_overview()
+
+    def _call_handlers(self, event: str, *args: object) -> None:
+        for handler in self._handlers[event]:
+            handler(*args)
+
+    def _fall_silent(self) -> None:
+        self.threads.clear()
+        self._handlers.clear()

@@ -1,0 +1,1 @@
+"""Instruments that change what the script computes."""

@@ -1,0 +1,166 @@
+"""Finds the model behind an optimizer, and gives its tensors the names that the user knows."""
+
+import functools
+import gc
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from harness import torch_compat
+from harness.rank.patching import users_frames
+
+NEEDS = (torch_compat.compiled_module, torch_compat.checkpoint_wrapper)
+
+
+class Names:
+    """Holds nothing alive, so the script's memory behaves as it does unobserved."""
+
+    def __init__(self) -> None:
+        self._names = WeakIdKeyDictionary()
+        self._taken: set[str] = set()
+        self._modules = WeakIdKeyDictionary()  # -> the prefix of its tensors' names
+        self._models = 0
+        self._variables = WeakIdKeyDictionary()  # a model that is not trained -> its prefix
+
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: parameter for parameter, name in self._names.items()}
+
+    def modules(self) -> dict[nn.Module, str]:
+        return dict(self._modules.items())
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: buffer
+            for module, prefix in self._modules.items()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+            if not nn.parameter.is_lazy(buffer)
+        }
+
+    def untrained_parameters(self) -> list[Tensor]:
+        """The parameters of live models that are not trained."""
+        held = (parameter for module in _live_modules() for parameter in module.parameters(recurse=False))
+        return [p for p in held if p not in self._names and not nn.parameter.is_lazy(p)]
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return parameter in self._names
+
+    def __getitem__(self, parameter: Tensor) -> str:
+        return str(self._names[parameter])
+
+    def knows(self, model: nn.Module) -> bool:
+        """Whether it is a trained model, or a part of one."""
+        return unwrapped(model) in self._modules
+
+    def prefix_of(self, model: nn.Module) -> str:
+        """Of its tensors' names. A model that is not trained goes by the variable that holds it when it is called."""
+        model = unwrapped(model)
+        if model not in self._modules and model not in self._variables:
+            name = _variable_of(model) or type(model).__name__
+            taken = sum(prefix.rstrip(".").partition("#")[0] == name for prefix in self._variables.values())
+            self._variables[model] = f"{name}#{taken + 1}." if taken else f"{name}."
+        return str(self._modules.get(model, self._variables.get(model)))
+
+    def learn(self, optimized: Sequence[Tensor], models: Sequence[nn.Module]) -> dict[str, Tensor]:
+        """Names what an optimizer holds and all else in the same models. Returns the newly named parameters."""
+        known = set(self._taken)
+        unnamed = {id(parameter): None for parameter in optimized if parameter not in self._names}
+        if unnamed:
+            whole = [model for model in models if unnamed.keys() <= set(map(id, model.parameters()))]
+            for model in whole[:1] or _owners(list(unnamed)):
+                self._add(model)
+        for model in models:
+            if unwrapped(model) not in self._modules:
+                self._add(model)
+        for parameter in optimized:
+            self._name(parameter, f"parameter{len(self._taken)}")
+        if len(known) == len(self._taken):
+            return {}
+        return {name: parameter for name, parameter in self.parameters().items() if name not in known}
+
+    def _add(self, model: nn.Module) -> None:
+        model = unwrapped(model)
+        prefix = self._modules.get(model)
+        if prefix is None:
+            self._models += 1
+            prefix = "" if self._models == 1 else f"{type(model).__name__}#{self._models}."
+        for path, module in _walk(model, prefix, set()):
+            self._modules.setdefault(module, path)
+            for name, parameter in module.named_parameters(recurse=False):
+                if not nn.parameter.is_lazy(parameter):
+                    self._name(parameter, path + name)
+
+    def _name(self, parameter: Tensor, name: str) -> None:
+        if parameter not in self._names:  # a tied weight keeps its first name
+            while name in self._taken:
+                name += "'"
+            self._names[parameter] = name
+            self._taken.add(name)
+
+
+def parameters_in(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """By their paths without wrappers."""
+    held = (
+        (path + name, p)
+        for path, part in _walk(model, prefix, set())
+        for name, p in part.named_parameters(recurse=False)
+    )
+    return {name: parameter for name, parameter in held if not nn.parameter.is_lazy(parameter)}
+
+
+def buffers_in(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    held = (
+        (path + name, b) for path, part in _walk(model, prefix, set()) for name, b in part.named_buffers(recurse=False)
+    )
+    return {name: buffer for name, buffer in held if not nn.parameter.is_lazy(buffer)}
+
+
+def _variable_of(model: nn.Module) -> str | None:
+    for frame in users_frames():
+        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+        for name, value in (*frame.f_locals.items(), *attributes.items(), *frame.f_globals.items()):
+            if name != "self" and issubclass(type(value), nn.Module) and unwrapped(value) is model:
+                return str(name)
+    return None
+
+
+def _owners(wanted: list[int]) -> Iterator[nn.Module]:
+    """The smallest live modules that hold the most of these parameters, in an order that all ranks agree on."""
+    held = [(module, set(map(id, module.parameters()))) for module in _live_modules()]
+    for parameter in list(wanted):
+        holders = [(module, ids) for module, ids in held if parameter in ids] if parameter in wanted else []
+        if holders:
+            module, ids = max(holders, key=lambda pair: (len(pair[1].intersection(wanted)), -len(pair[1])))
+            wanted = [other for other in wanted if other not in ids]
+            yield module
+
+
+def _live_modules() -> list[nn.Module]:
+    return [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "training" in vars(item)]
+
+
+def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    module = unwrapped(module)
+    if id(module) not in seen:
+        seen.add(id(module))
+        yield path, module
+        for name, child in module.named_children():
+            yield from _walk(child, f"{path}{name}.", seen)
+
+
+def is_ddp_wrapper(module: nn.Module) -> bool:
+    # Fabric's wrapper goes by its name, since importing Lightning takes seconds.
+    return isinstance(module, DistributedDataParallel) or type(module).__name__ == "_FabricModule"
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while is_ddp_wrapper(module) or isinstance(module, _other_wrappers()):
+        module = next(module.children())
+    return module
+
+
+@functools.cache
+def _other_wrappers() -> tuple[type[nn.Module], ...]:
+    return DataParallel, FullyShardedDataParallel, *(private.value for private in NEEDS)

@@ -1,0 +1,1 @@
+"""Instruments that only read. Any number of them share one run."""

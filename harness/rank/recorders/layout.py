@@ -1,0 +1,100 @@
+"""How the script spreads its model over the ranks."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from harness import torch_compat
+from harness.evidence.instruments import RecordLayout
+from harness.evidence.record import Kind
+from harness.evidence.training import Joins, Layout
+from harness.rank import tensors
+from harness.rank.hooks.events import Listener
+from harness.rank.patching import Function, wrap
+
+
+class LayoutRecorder(Listener[RecordLayout]):
+    needs = (torch_compat.join_config, torch_compat.batch_norm)
+
+    def install(self) -> None:
+        self._layout = Layout()
+        self._joins = 0
+        self._trained: set[str] = set()
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._groups = WeakIdKeyDictionary()  # parameter -> the ranks of its DDP wrapper
+        self._frozen = WeakIdKeyDictionary()  # parameter -> whether it was frozen when it was last wrapped
+        wrap(DistributedDataParallel, "__init__", self._note_wrapping)
+        wrap(Join, "__exit__", self._note_join)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        with_gradients = tensors.gradients_of(self.observer.optimized)
+        if self.observer.new_parameters or not self._trained.issuperset(with_gradients):
+            self._trained.update(with_gradients)
+            self._layout = self._describe()
+
+    def step_records(self) -> Iterator[Kind]:
+        yield Joins(ended=self._joins)
+
+    def run_records(self, is_end: bool) -> Iterator[Kind]:
+        yield self._layout
+
+    def _describe(self) -> Layout:
+        parameters, modules = self.observer.names.parameters(), self.observer.names.modules()
+        trained = {name: parameter for name, parameter in parameters.items() if name in self._trained}
+        wrapped = {id(parameter) for wrapper in self._wrappers for parameter in wrapper.parameters()}
+        late = [name for name, parameter in trained.items() if parameter not in self._frozen]
+        return Layout(
+            data_rank=self._data_rank(parameters, any(isinstance(module, FSDPModule) for module in modules)),
+            ddp=bool(self._frozen),
+            ddp_join=any(torch_compat.join_config.of(wrapper).enable for wrapper in self._wrappers),
+            groups={name: group for name, parameter in parameters.items() if (group := self._groups.get(parameter))},
+            added_after_wrap=[name for name in late if id(trained[name]) in wrapped],
+            never_wrapped=[name for name in late if self._frozen and id(trained[name]) not in wrapped],
+            frozen_at_wrap=[name for name, parameter in trained.items() if self._frozen.get(parameter)],
+            batch_norm=[
+                path.rstrip(".") or type(module).__name__
+                for module, path in modules.items()
+                if _normalizes_own_batch(module)
+            ],
+        )
+
+    def _data_rank(self, parameters: Mapping[str, Tensor], has_fsdp: bool) -> int:
+        rank, model_group_size = self.observer.assignment.rank, self.observer.program.model_group_size
+        if model_group_size > 1:
+            return rank // model_group_size
+        for parameter in parameters.values():
+            if group := self._groups.get(parameter):
+                return int(group.index(rank))
+            if isinstance(parameter, DTensor):
+                split = [dim for dim, placement in enumerate(parameter.placements) if placement != Replicate()]
+                # FSDP's own dimension comes first, and its ranks each have their own samples.
+                if len(split) > has_fsdp:
+                    return min(dist.get_process_group_ranks(parameter.device_mesh.get_group(split[-1])))
+        return rank
+
+    def _note_join(self, leave: Function, *args: Any) -> None:
+        leave(*args)
+        self._joins += 1
+
+    def _note_wrapping(self, init: Function, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+        init(wrapper, *args, **kwargs)
+        self._wrappers.add(wrapper)
+        ranks = dist.get_process_group_ranks(wrapper.process_group)
+        for parameter in wrapper.parameters():
+            self._frozen[parameter] = not parameter.requires_grad
+            self._groups[parameter] = ranks if len(ranks) < dist.get_world_size() else None
+
+
+def _normalizes_own_batch(module: nn.Module) -> bool:
+    if not isinstance(module, torch_compat.batch_norm.value) or isinstance(module, nn.SyncBatchNorm):
+        return False
+    return bool(module.training or module.running_mean is None)

@@ -1,0 +1,114 @@
+"""Splits a step's time into the script's work, its waiting for other ranks, and the harness's own; counts FLOPs."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from harness import torch_compat
+from harness.evidence.instruments import RecordFlops, RecordTiming
+from harness.evidence.record import Kind
+from harness.evidence.training import Flops, Timing
+from harness.rank import tensors
+from harness.rank.hooks.events import Call, Forward, Listener
+from harness.rank.patching import Function, wrap, wrap_private
+from harness.throughput._flops import flop_counter
+
+
+class _Reading(NamedTuple):
+    """Seconds so far."""
+
+    script: float  # all but the harness's own
+    queued: float  # the part of the script's in which it waited for a core
+    harness: float
+
+    @property
+    def running(self) -> float:
+        return self.script - self.queued
+
+
+class TimingRecorder(Listener[RecordTiming]):
+    needs = (
+        torch_compat.broadcast_buffers,
+        torch_compat.rebuild_buckets,
+        torch_compat.async_tensor,
+        torch_compat.engine,
+    )
+
+    def install(self) -> None:
+        self._started: _Reading | None = None
+        self._waiting = 0.0
+        self._computed: tuple[float, float] | None = None  # when a backward pass had done its arithmetic
+        timed = torch.compiler.disable(self._wait)
+        wrap(dist.Work, "wait", timed)
+        # These wait in C++: for DDP's buffers and buckets, and for a DTensor's collectives.
+        wrap_private(torch_compat.broadcast_buffers, timed)
+        wrap_private(torch_compat.rebuild_buckets, timed)
+        for name in ("trigger_wait", "wait"):
+            wrap(torch_compat.async_tensor.value, name, timed)
+
+    def on_step_begin(self) -> None:
+        if self._started is None:
+            self._started, self._waiting = self._read(), 0.0
+
+    def after_forward(self, forward: Forward, model: nn.Module, call: Call, output: object) -> None:
+        for tensor in tensors.leaves(output) if forward.with_grad else ():
+            if tensor.grad_fn:
+                tensor.grad_fn.register_prehook(self._backward_started)
+
+    def after_backward(self) -> None:
+        if self._computed:
+            computed_at, waiting_then = self._computed
+            self._waiting, self._computed = waiting_then + self._read().running - computed_at, None
+
+    def step_records(self) -> Iterator[Kind]:
+        now, then = self._read(), self._started
+        if then is None:
+            yield Timing()
+        else:
+            seconds = max(0.0, now.script - then.script)
+            waiting = self._waiting + now.queued - then.queued  # a rank that waits for a core is not a slow one
+            yield Timing(
+                seconds=seconds, waiting_seconds=min(seconds, waiting), observer_seconds=now.harness - then.harness
+            )
+        self._started, self._waiting = now, 0.0
+
+    def _read(self) -> _Reading:
+        boundary = self.observer.boundary
+        own, own_queued = boundary.spent()
+        return _Reading(time.perf_counter() - own, boundary.seconds_queued() - own_queued, own)
+
+    def _wait(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        since, waiting = self._read().running, self._waiting
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._waiting = waiting + self._read().running - since
+
+    def _backward_started(self, gradients: object) -> None:
+        """DDP waits in a callback of its own, which this one precedes."""
+        torch_compat.engine.value.queue_callback(self._note_computed)
+
+    def _note_computed(self) -> None:
+        if self._computed is None:
+            self.observer.boundary.synchronize()
+            self._computed = self._read().running, self._waiting
+
+
+class FlopRecorder(Listener[RecordFlops]):
+    needs = (torch_compat.cpu_attention, torch_compat.cpu_attention_backward)
+
+    def install(self) -> None:
+        self._counter = flop_counter().__enter__()
+        self._counted = 0
+
+    def on_step_begin(self) -> None:
+        if not self.observer.has_stepped:
+            self._counted = self._counter.get_total_flops()
+
+    def step_records(self) -> Iterator[Kind]:
+        before, self._counted = self._counted, self._counter.get_total_flops()
+        yield Flops(count=self._counted - before)

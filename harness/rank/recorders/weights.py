@@ -1,0 +1,68 @@
+"""Digests of the parameters and buffers after each step."""
+
+from collections.abc import Iterator
+
+from torch import nn
+from torch.optim import Optimizer
+
+from harness.evidence.instruments import RecordUntrainedModels, RecordWeights
+from harness.evidence.record import Kind
+from harness.evidence.training import FinalWeights, UntrainedModels, Weights
+from harness.rank import names, tensors
+from harness.rank.hooks.events import Call, Forward, Listener
+
+
+class WeightRecorder(Listener[RecordWeights]):
+    def install(self) -> None:
+        self._record = Weights()
+        self._last: dict[str, int] = {}
+        self._collectives = 0
+
+    def on_step_begin(self) -> None:
+        # The script may have shared its weights after the step.
+        if self._last and self.observer.groups.collectives() != self._collectives:
+            now = tensors.digests(self.observer.names.parameters())
+            self._record.settled = {name: digest for name, digest in now.items() if digest != self._last.get(name)}
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        new = self.observer.new_parameters
+        self._record.new |= {name: tensors.describe(parameter) for name, parameter in new.items()}
+        self._record.initial |= tensors.digests(new)
+
+    def step_records(self) -> Iterator[Kind]:
+        observer, record, self._record = self.observer, self._record, Weights()
+        self._last = record.parameters = tensors.digests(observer.names.parameters())
+        record.buffers = tensors.digests(observer.names.buffers())
+        record.nonfinite = tensors.nonfinite(observer.optimized)
+        self._collectives = observer.groups.collectives()
+        yield record
+
+    def run_records(self, is_end: bool) -> Iterator[Kind]:
+        if is_end:
+            yield FinalWeights(parameters=self._last | tensors.digests(self.observer.names.parameters()))
+
+
+class UntrainedModelRecorder(Listener[RecordUntrainedModels]):
+    def install(self) -> None:
+        self._called: dict[int, tuple[nn.Module, str]] = {}
+
+    def before_forward(self, forward: Forward, model: nn.Module, call: Call) -> None:
+        if id(model) not in self._called and not self.observer.names.knows(model):
+            self._called[id(model)] = model, self.observer.names.prefix_of(model)
+
+    def step_records(self) -> Iterator[Kind]:
+        record, known = UntrainedModels(), self.observer.names
+        # A GAN's generator is called a step before it is first trained.
+        optimized = {id(p) for one in self.observer.optimizers() for group in one.param_groups for p in group["params"]}
+        while self._called:
+            model, prefix = self._called.popitem()[1]
+            if not known.knows(model):
+                parameters = {
+                    name: p for name, p in names.parameters_in(model, prefix).items() if id(p) not in optimized
+                }
+                for digests, held in (
+                    (record.parameters, parameters),
+                    (record.buffers, names.buffers_in(model, prefix)),
+                ):
+                    digests |= {name: tensors.digest(t) for name, t in held.items() if not tensors.describe(t).sharded}
+        yield record

@@ -1,0 +1,144 @@
+"""Digests, norms and shards of tensors."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from harness import torch_compat
+from harness.evidence.training import TensorInfo
+
+NEEDS = (
+    *(torch_compat.local_tensor, torch_compat.local_shape_and_offset),
+    *(torch_compat.is_flat_parameter, torch_compat.flattened_marker),
+)
+
+_DEEPEST = 4
+_WIDEST = 64
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, sharing its memory. Writing to it does not disturb autograd."""
+    part: Tensor = torch_compat.local_tensor.of(tensor) if isinstance(tensor, DTensor) else tensor
+    return part.data
+
+
+def is_freed(part: Tensor) -> bool:
+    """FSDP keeps the shape of a gathered parameter, and frees its memory."""
+    return (
+        type(part) is Tensor
+        and part.layout == torch.strided
+        and not part.is_nested
+        and not part.untyped_storage().size()
+        and part.numel() > 0
+    )
+
+
+def dense(tensor: Tensor) -> Tensor:
+    part = local(tensor)
+    if is_freed(part):
+        return part.new_empty(0)
+    if part.is_nested:
+        return torch.cat([piece.flatten() for piece in part.unbind()])
+    if part.is_quantized:
+        return part.dequantize()
+    return part if part.layout == torch.strided else part.to_dense()
+
+
+def raw(tensor: Tensor) -> NDArray[np.uint8]:
+    """The bytes, without a copy where the tensor is contiguous and on the CPU."""
+    part = dense(tensor)
+    if part.is_meta or not part.numel():
+        return np.empty(0, np.uint8)
+    if hasattr(part, "__tensor_flatten__"):  # a subclass that wraps other tensors
+        return np.concatenate([raw(getattr(part, name)) for name in part.__tensor_flatten__()[0]])
+    flat = part.resolve_conj().resolve_neg().contiguous().cpu().as_strided((part.numel(),), (1,))
+    # Tensor.numpy() would forbid resizing the storage for good, which FSDP and others rely on.
+    return np.from_dlpack(flat.view(torch.uint8)).view(np.uint8)
+
+
+def digest(tensor: Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(raw(tensor).data)
+
+
+def digests(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: digest(tensor) for name, tensor in tensors.items()}
+
+
+def gradients_of(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+
+
+def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    """L2 norms. One is finite exactly when all of its tensor's elements are."""
+    parts = {name: dense(tensor) for name, tensor in tensors.items()}
+    found = {name: float(norm) for name, norm in [(name, fast_norm(part)) for name, part in parts.items()]}
+    for name, norm in found.items():
+        if not math.isfinite(norm) and parts[name].isfinite().all():  # only the squares overflowed
+            found[name] = min(
+                float(torch.linalg.vector_norm(parts[name].abs().double())), torch.finfo(torch.double).max
+            )
+    return found
+
+
+def nonfinite(tensors: Mapping[str, Tensor]) -> list[str]:
+    """A sum is the fastest look at every element, so only tensors whose sum is not finite are scanned."""
+    parts = {name: dense(tensor) for name, tensor in tensors.items() if tensor.is_floating_point()}
+    sums = {name: part.sum() for name, part in parts.items() if part.element_size() > 1 and not part.is_meta}
+    return [name for name, total in sums.items() if not math.isfinite(total) and not parts[name].isfinite().all()]
+
+
+def fast_norm(part: Tensor) -> Tensor:
+    if part.is_cpu and part.dtype in (torch.float32, torch.float64) and part.is_contiguous():
+        flat = part.view(-1)
+        return torch.dot(flat, flat).sqrt()
+    norm: Tensor = torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))
+    return norm
+
+
+def describe(tensor: Tensor) -> TensorInfo:
+    info = TensorInfo(shape=list(tensor.shape), dtype=dtype_name(tensor.dtype), bytes=tensor.numel() * tensor.itemsize)
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh
+        placed = zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=False)
+        split = [(placement, index) for placement, index, size in placed if size > 1 and placement != Replicate()]
+        info.shard = ",".join(str(index) for _, index in split)
+        info.sharded = bool(split)
+        info.opaque = any(type(placement) is not Shard for placement, _ in split)
+    elif torch_compat.is_flat_parameter.is_set(tensor) or getattr(tensor, torch_compat.flattened_marker.value, False):
+        info.shard, info.sharded, info.opaque = f"rank {torch.distributed.get_rank()}", True, True
+    return info
+
+
+def block_of(tensor: Tensor) -> tuple[slice, ...]:
+    """Where this rank's part lies in the whole tensor."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    shape, offsets = torch_compat.local_shape_and_offset.value(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tuple(slice(offset, offset + length) for offset, length in zip(offsets, shape, strict=False))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def leaves(value: object, depth: int = 0) -> Iterator[Tensor]:
+    """The tensors in a batch, or in a model's arguments or output."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth < _DEEPEST:
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        elif is_dataclass(value) and not isinstance(value, type):
+            value = [getattr(value, field.name, None) for field in fields(value)]
+        elif isinstance(value, torch.distributions.Distribution):
+            value = list(vars(value).values())
+        if isinstance(value, list | tuple):
+            for item in value[:_WIDEST]:
+                yield from leaves(item, depth + 1)

@@ -1,0 +1,131 @@
+"""Every private name of torch that the harness uses.
+
+A rank verifies the names that it needs before the script starts, so a torch that renames one gives a clear error of
+the harness's own, and never a false verdict. Names are looked up late: importing this module does not import torch.
+"""
+
+import functools
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from harness.errors import HarnessError
+
+
+class MissingName(HarnessError):
+    pass
+
+
+@dataclass(frozen=True)
+class Private:
+    module: str
+    path: str
+    set_in: str | None = None  # the method that sets it, where it is an attribute of instances
+
+    @functools.cached_property
+    def owner(self) -> Any:
+        """The module or class that has it. Raises MissingName."""
+        try:
+            owner = functools.reduce(getattr, self.path.split(".")[:-1], importlib.import_module(self.module))
+            if self.name in _names_in(getattr(owner, self.set_in)) if self.set_in else hasattr(owner, self.name):
+                return owner
+        except (ImportError, AttributeError):
+            pass
+        version = importlib.import_module("torch").__version__
+        raise MissingName(f"torch {version} has no {self.module}.{self.path}, which the harness relies on")
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def value(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    @property
+    def exists(self) -> bool:
+        try:
+            return self.owner is not None
+        except MissingName:
+            return False
+
+    def of(self, instance: object) -> Any:
+        return getattr(instance, self.name)
+
+    def set(self, instance: object, value: object) -> None:
+        setattr(instance, self.name, value)
+
+    def is_set(self, instance: object) -> bool:
+        return bool(getattr(instance, self.name, None))
+
+
+def verify(*names: Private) -> None:
+    """Raises MissingName."""
+    for name in names:
+        _ = name.owner
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return (*function.__code__.co_names, *function.__code__.co_consts)
+
+
+_C10D = "torch.distributed.distributed_c10d"
+_BINDINGS = "torch._C._distributed_c10d"
+_FLAT = "torch.distributed.fsdp._flat_param"
+_LOADER = "torch.utils.data.dataloader"
+
+# Process groups
+create_store = Private("torch.distributed.rendezvous", "_create_c10d_store")
+default_store = Private(_C10D, "_get_default_store")
+world = Private(_C10D, "_world")
+backend_of_group = Private("torch.distributed", "ProcessGroup._get_backend")
+sequence_number = Private(_BINDINGS, "Backend._get_sequence_number_for_group")
+flight_records = Private(_BINDINGS, "_dump_fr_trace_json")
+nccl_flight_records = Private(_BINDINGS, "_dump_nccl_trace_json")  # only where torch has NCCL
+premul_sum = Private("torch.distributed", "_make_nccl_premul_sum")
+async_tensor = Private("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+# DistributedDataParallel
+broadcast_buffers = Private("torch.distributed", "_broadcast_coalesced")
+rebuild_buckets = Private("torch.distributed", "Reducer._rebuild_buckets")
+join_config = Private("torch.distributed.algorithms.join", "Joinable._join_config", set_in="__init__")
+pass_batch_norm_handle = Private("torch.nn.parallel", "DistributedDataParallel._passing_sync_batchnorm_handle")
+
+# Sharded tensors
+local_tensor = Private("torch.distributed.tensor", "DTensor._local_tensor")
+local_shape_and_offset = Private("torch.distributed.tensor._utils", "compute_local_shape_and_global_offset")
+is_flat_parameter = Private(_FLAT, "FlatParameter._is_flat_param", set_in="__new__")
+flattened_marker = Private("torch.distributed.fsdp._common_utils", "FSDP_FLATTENED")
+
+# Modules
+compiled_module = Private("torch._dynamo.eval_frame", "OptimizedModule")
+compiled_call = Private("torch.nn", "Module._compiled_call_impl")
+hooks_with_kwargs = Private("torch.nn", "Module._forward_pre_hooks_with_kwargs", set_in="__init__")
+checkpoint_wrapper = Private("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
+batch_norm = Private("torch.nn.modules.batchnorm", "_BatchNorm")
+parse_to = Private("torch", "_C._nn._parse_to")
+autocast_enabled = Private("torch", "autocast._enabled", set_in="__init__")
+
+# Autograd
+graph_task_id = Private("torch", "_C._current_graph_task_id")
+engine = Private("torch.autograd", "Variable._execution_engine")
+input_metadata = Private("torch", "_C._functions.MulBackward0._input_metadata")
+saved_self = Private("torch", "_C._functions.MulBackward0._saved_self")
+saved_other = Private("torch", "_C._functions.MulBackward0._saved_other")
+saved_alpha = Private("torch", "_C._functions.AddBackward0._saved_alpha")
+saved_reduction = Private("torch", "_C._functions.NllLossBackward0._saved_reduction")
+saved_total_weight = Private("torch", "_C._functions.NllLossBackward0._saved_total_weight")
+raw_saved_other = Private("torch", "_C._functions.MulBackward0._raw_saved_other")
+dispatch_mode = Private("torch.utils._python_dispatch", "TorchDispatchMode")
+
+# Data loading
+loader_iterator = Private(_LOADER, "_BaseDataLoaderIter")
+reset_iterator = Private(_LOADER, "_BaseDataLoaderIter._reset")
+next_index = Private(_LOADER, "_BaseDataLoaderIter._next_index")
+
+# The library
+cpu_attention = Private("torch", "ops.aten._scaled_dot_product_flash_attention_for_cpu")
+cpu_attention_backward = Private("torch", "ops.aten._scaled_dot_product_flash_attention_for_cpu_backward")
+compiler_config = Private("torch._inductor.config", "deterministic")  # from torch 2.10

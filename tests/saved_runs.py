@@ -1,0 +1,49 @@
+"""Judges evidence that real ranks gave once, so that a test can alter it and needs no ranks of its own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.checks import CHECKS
+from harness.checks.base import undecided
+from harness.errors import Unverified
+from harness.evidence.run import Run
+from harness.evidence.spec import RunSpec, Setting
+from harness.scenario.job import Job
+
+
+@dataclass
+class Saved:
+    job: Job
+    setting: Setting
+    main: RunSpec
+    folder: Path
+
+    def load(self):
+        return SavedRuns(self, [Run.load(path) for path in sorted(self.folder.glob("run-*.json"))])
+
+
+class SavedRuns:
+    """Stands in for the runner. `runs["copies"]` is a run by its name."""
+
+    shares_files = True
+
+    def __init__(self, saved, runs):
+        self.job, self.setting, self.main, self.so_far = saved.job, saved.setting, saved.main, runs
+
+    def __getitem__(self, name):
+        return next(run for run in self.so_far if run.spec.name == name)
+
+    def get(self, spec):
+        for run in self.so_far:
+            if run.spec == spec:
+                return run
+        raise Unverified("not_saved", f"the run {spec.name} was not saved")
+
+    def share(self, folder, with_all):
+        pass
+
+    def judge(self, check):
+        try:
+            return CHECKS[check].judge(self.job, self.job.checks[check], self)
+        except Unverified as obstacle:
+            return undecided(obstacle)
