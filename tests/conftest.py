@@ -93,6 +93,13 @@ def healthy(launcher, tmp_path_factory):
 
 
 @pytest.fixture
+def planting(monkeypatch):
+    """A node process that a test starts goes on to serve the tests that plant faults."""
+    for name, value in PLANTING.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
 def run(launcher, tmp_path, monkeypatch):
     """run(scenario, plant="source that each rank runs first, with `rank` and `spec`", files={name: text})."""
     numbers = itertools.count()

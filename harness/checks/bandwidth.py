@@ -19,7 +19,7 @@ from harness.checks.collectives.cases import (
 )
 from harness.checks.collectives.fields import CallName, DtypeName, Name, Size, Some, in_bytes
 from harness.checks.collectives.judging import judge_values
-from harness.checks.rates import RateOptions
+from harness.checks.rates import RateOptions, cpu_wait
 from harness.checks.timing import duration, figure, percentile
 from harness.evidence.run import RankEvidence
 from harness.results.verdict import Finding
@@ -84,7 +84,7 @@ def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     series = _series(cases, run.ranks, job.world_size)
     own = {rank.rank: _series(cases, [rank], job.world_size) for rank in run.ranks}
     details: dict[str, Any] = {
-        "metrics": _metrics(series),
+        "metrics": _metrics(series) | cpu_wait(run),
         "series": series,
         "rank_metrics": {rank: _metrics(own[rank]) for rank in own},
         "rank_series": own,

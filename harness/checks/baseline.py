@@ -1,6 +1,6 @@
 """`--baseline`: compares a job's rates and final weights with its earlier result."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness import wording
@@ -15,22 +15,36 @@ Environment = Mapping[str, Any]
 _HARDWARE = ("device_name", "cpu", "cpu_count")
 _OF_ONE_RUN = ("weights_digest", "torch_seed", "python_hash_seed", "host")
 _AMOUNTS = ("steps", "samples")  # metrics that say how much was trained
+_MEASUREMENTS = 3  # of a rate that fell
 _RECORD_ANEW = "If the change is intended, use these results as the new baseline."
 
 
-def judge(job: Job, checks: list[Check], environment: Environment, earlier: JobResult | None) -> Judgement:
+def judge(
+    job: Job,
+    checks: list[Check],
+    environment: Environment,
+    earlier: JobResult | None,
+    measure_again: Callable[[str], Check],
+) -> Judgement:
+    """`measure_again` runs a check of this name anew."""
     if earlier is None:
         message = f"the baseline has no job named {job.name}"
         return unverified("no_baseline", message, "Record a baseline with the same scenario, or leave --baseline out.")
     changes = _changes(earlier.environment, environment)
     _require_comparable(job, checks, environment, earlier, changes)
-    pairs = sorted(rates.compared(job, checks, earlier.checks), key=lambda rate: rate.limit - rate.fall)
+    measurements = [checks]
+    while True:
+        pairs = sorted(rates.compared(job, measurements, earlier.checks), key=lambda rate: rate.limit - rate.fall)
+        fallen = {rate.name for rate in pairs if rate.fall > rate.limit}
+        if not fallen or len(measurements) == _MEASUREMENTS:
+            break
+        measurements.append([measure_again(check.name) for check in checks if fallen & rates.of(check).keys()])
     then, now = earlier.environment.get("weights_digest"), environment.get("weights_digest")
     weights_differ = bool(then and now and then != now)
     changed = f"what changed: {', '.join(changes.values())}" if changes else "nothing in the environment changed"
     details: dict[str, Any] = {"metrics": {f"ratio/{rate.name}": rate.now / rate.then for rate in pairs}}
 
-    findings = [rate.finding() for rate in pairs if rate.fall > rate.limit and not rate.noisy]
+    findings = [rate.finding() for rate in pairs if rate.fall > rate.limit and not rate.doubt]
     if weights_differ and _is_repeatable(job, checks, environment):
         message = "the final weights differ from the baseline's"
         findings.insert(0, Finding(code="weights_changed", message=message, expected=then, actual=now))
@@ -42,7 +56,7 @@ def judge(job: Job, checks: list[Check], environment: Environment, earlier: JobR
         message = f"the final weights differ from the baseline's, but may do so in every run; {changed}"
         return unverified("not_repeatable", message, "Add the check repeatable, and make it pass.", **details)
     if doubtful := [rate for rate in pairs if rate.fall > rate.limit]:
-        message = f"{doubtful[0]}, but the times of the two runs overlap; {changed}"
+        message = f"{doubtful[0]}, but {doubtful[0].doubt}; {changed}"
         return unverified("too_noisy", message, "Measure for longer, or on a machine that is idle.", **details)
     if gap := _one_sided(checks, environment, earlier):
         return unverified(

@@ -1,17 +1,21 @@
 """`finite`: no NaN or infinity reaches a gradient that is applied, or a parameter."""
 
 import math
+from itertools import takewhile
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed
 from harness.checks.training import observe, require_training, training
 from harness.evidence.instruments import InjectFaults, RecordLocalGradients
-from harness.evidence.run import Run
+from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
 from harness.evidence.training import Gradients, LocalGradients, Step, Weights
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
+
+_FOR_GOOD = 3  # losses in a row, up to the end
+_SCALE_EXHAUSTED = 30  # skipped steps, which bring GradScaler's first scale far below 1
 
 
 class FiniteOptions(Options):
@@ -19,11 +23,13 @@ class FiniteOptions(Options):
 
 
 def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judgement:
-    run = observe(runs, runs.main)
+    run = runs.get(runs.main)
     spoiled = [step.number for rank in run.ranks for step in rank.steps if step[Gradients].nonfinite or _weights(step)]
     if spoiled:
         return failed([_finding(job, runs, run, min(spoiled))])
-    require_training(run)
+    if finding := _stopped_training(run):
+        return failed([finding])
+    require_training(observe(runs, runs.main))
     steps = max(len(rank.steps) for rank in run.ranks)
     tensors = len({name for rank in run.ranks for step in rank.steps for name in step[Gradients].norms})
     skipped = max(rank.overview.skipped_steps for rank in run.ranks)
@@ -31,6 +37,54 @@ def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judgement:
         f"the gradients and weights of {wording.count(tensors, 'tensor')} stayed finite for "
         f"{wording.count(steps, 'step')}" + (f"; GradScaler skipped {skipped} more" if skipped else ""),
         metrics={"steps": steps, "tensors": tensors, "skipped_steps": skipped},
+    )
+
+
+def _stopped_training(run: Run) -> Finding | None:
+    """Skipping a step now and then is what GradScaler is for. From these, training never recovers."""
+    for ranks, what in (
+        ([rank for rank in run.ranks if rank.overview.nonfinite_losses >= _FOR_GOOD], "the loss"),
+        ([rank for rank in run.ranks if rank.overview.skipped_since_step >= _SCALE_EXHAUSTED], "the gradient"),
+    ):
+        if ranks and not (what == "the loss" and _within_one_step(ranks[0])):
+            step = len(ranks[0].steps) + 1
+            hint = (
+                "Every step since was skipped, so training has stopped. Look at that step's samples and learning rate."
+            )
+            return _lasting(f"from step {step} on, {what} is never finite again", ranks, run, step, hint)
+    for rank in run.ranks:
+        streak = list(takewhile(lambda step: not math.isfinite(step.loss or 0), reversed(rank.steps)))
+        if len(streak) >= _FOR_GOOD:
+            hint = (
+                "The gradients are finite only because something replaces them, or a term that has none is not finite."
+            )
+            return _lasting(
+                f"from step {streak[-1].number} on, the loss is never finite again",
+                [rank],
+                run,
+                streak[-1].number,
+                hint,
+            )
+    return None
+
+
+def _within_one_step(rank: RankEvidence) -> bool:
+    """The micro-batches of one last step that GradScaler skipped."""
+    return rank.overview.nonfinite_losses <= (
+        rank.steps[-1].backward_passes / (1 + rank.steps[-1].skipped) if rank.steps else 0
+    )
+
+
+def _lasting(message: str, ranks: list[RankEvidence], run: Run, step: int, hint: str) -> Finding:
+    numbers = [rank.rank for rank in ranks]
+    is_some = len(ranks) < len(run.ranks)
+    return Finding(
+        code="never_finite_again",
+        message=message + f" on {wording.ranks(numbers)}" * is_some,
+        rank=numbers[0] if len(ranks) == 1 else None,
+        ranks=numbers,
+        step=step,
+        hint=hint,
     )
 
 

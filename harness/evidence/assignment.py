@@ -1,8 +1,36 @@
 """What one rank process is started with."""
 
+import os
+from typing import Literal, get_args
+
 from harness.evidence.position import Locator
 from harness.evidence.record import Record
 from harness.evidence.spec import RunSpec, Setting
+
+Protection = Literal["overlay", "landlock", "none"]
+PROTECTIONS: tuple[str, ...] = get_args(Protection)  # the best first
+
+REFUSAL_HINT = (
+    "That is no fault of the script. Give it a relative path, which leads to a scratch copy, or a new folder "
+    "elsewhere.\nWhere user namespaces are allowed, an overlay takes such writes instead."
+)
+
+
+class View(Record):
+    """What a user's script sees of their folders."""
+
+    protection: Protection
+    protected: list[str]  # real paths
+    private: str  # a scratch folder that lives as long as the view
+    root: str = ""  # stands for / in a mirror; an overlay keeps the real paths
+
+    @property
+    def writable(self) -> list[str]:
+        """Libraries need their caches, even where the whole home folder is protected."""
+        cache = os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        return (
+            [] if any(f"{folder}/".startswith(f"{cache}/") for folder in self.protected) or not self.root else [cache]
+        )
 
 
 class Assignment(Record):
@@ -12,9 +40,9 @@ class Assignment(Record):
     node: int
     variables: dict[str, str]
     scratch: str  # the job's, on this node
-    view_root: str | None = None
+    view: View | None = None
     dump_file: str  # for faulthandler
 
     @property
     def locator(self) -> Locator:
-        return Locator(self.setting.cwd, self.view_root)
+        return Locator(self.setting.cwd, self.view.root if self.view else None)

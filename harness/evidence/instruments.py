@@ -115,6 +115,15 @@ class ReplayJoined(Replay):
     data_ranks: list[int]  # whose batches are joined; with none, it loads its own
 
 
+class ProbeDataset(Intervention):
+    """Loads a few samples of the dataset that is trained on, with the same random state on every rank."""
+
+    listener = "harness.rank.interventions.dataset_probe:DatasetProber"
+
+    size: int | None  # of that dataset
+    indices: list[int]
+
+
 class DisableDropout(Intervention):
     listener = "harness.rank.interventions.numerics:DropoutSwitch"
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from harness.evidence import replay as replay  # its kinds must be known before an event is read
+from harness.evidence.assignment import Protection
 from harness.evidence.instruments import Fault
 from harness.evidence.position import Position
 from harness.evidence.record import K, Record, find
@@ -26,6 +27,27 @@ class Pending(Record):
 class Started(Record):
     kind: Literal["started"] = "started"
     environment: dict[str, Any]
+
+
+class Protected(Record):
+    """The rank runs a user's script, and is about to start it."""
+
+    kind: Literal["protected"] = "protected"
+    protection: Protection
+    folders: list[str]
+
+
+class WroteOutside(Record):
+    kind: Literal["wrote_outside"] = "wrote_outside"
+    path: str
+
+
+class ThreadRaised(Record):
+    """A thread that does not train has died, and the script goes on."""
+
+    kind: Literal["thread_raised"] = "thread_raised"
+    message: str
+    position: Position
 
 
 class Joined(Record):
@@ -68,6 +90,7 @@ class Ended(Record):
     retry: tuple[str, ...] = ()
     position: Position | None = None
     peak_memory: int | None = None  # bytes: CUDA's allocator peak, or resident memory
+    cpu_wait_share: float = 0  # of its life, in which it was ready to run and had no core
     settings: dict[str, Any] = {}  # seeds and flags, read back from torch
 
 
@@ -81,7 +104,19 @@ class Exited(Record):
 
 
 Event = Annotated[
-    Started | Joined | Step | Overview | Observation | Injected | Snapshot | Ended | Exited, Field(discriminator="kind")
+    Started
+    | Protected
+    | WroteOutside
+    | ThreadRaised
+    | Joined
+    | Step
+    | Overview
+    | Observation
+    | Injected
+    | Snapshot
+    | Ended
+    | Exited,
+    Field(discriminator="kind"),
 ]
 
 
@@ -90,6 +125,9 @@ class RankEvidence:
     rank: int
     node: int = 0
     environment: dict[str, Any] = field(default_factory=dict)
+    protected: Protected | None = None
+    outside_writes: list[str] = field(default_factory=list)
+    dead_threads: list[ThreadRaised] = field(default_factory=list)
     joined: Joined | None = None
     steps: list[Step] = field(default_factory=list)
     overview: Overview = field(default_factory=Overview)
@@ -98,6 +136,7 @@ class RankEvidence:
     snapshot: Snapshot | None = None
     ended: Ended | None = None
     exited: Exited | None = None
+    last_output: str = ""
     frozen: bool = False  # it did not answer, and was aborted for its stack
     left_at: float | None = None  # when it ended or exited, on the judge's clock
 
@@ -131,6 +170,7 @@ class Run:
     outcome: Outcome = "complete"
     timeout: float = 0
     lost_nodes: dict[int, str] = field(default_factory=dict)  # node -> what happened to it
+    crashed_only_once: bool = False  # a second try got further
 
     __pydantic_config__ = Record.model_config
 

@@ -33,6 +33,9 @@ class Overview(Record):
     kind: Literal["overview"] = "overview"
     communicated: bool = False
     skipped_steps: int = 0  # by GradScaler, in all
+    passes_since_step: int = 0  # backward passes that no step has followed yet...
+    skipped_since_step: int = 0  # ...the steps that GradScaler skipped meanwhile...
+    nonfinite_losses: int = 0  # ...and how many of the last passes, in a row, had a loss that was not finite
     loader_length: int | None = None  # batches in an epoch of the loader that was last fetched from for training
     unavailable: list[str] = []  # why an instrument could not be installed
     records: ByKind = {}
@@ -130,10 +133,22 @@ class Samples(Kind):
 
 class EpochShare(Kind):
     sketches: dict[str, list[int]] = {}  # dataset -> the smallest digests of the samples due in its first epoch
+    of_indices: list[str] = []  # datasets whose samples could not be read, so that their indices stand for them
 
     @staticmethod
     def key(fingerprint: int | None, size: int | None) -> str:
         return f"{fingerprint}/{size}"
+
+
+class ProbedSample(Record):
+    digests: list[int]  # of its parts, such as an image and its label
+    values: list[float]  # some of its numbers
+    repeats: bool  # loading it again gave the same
+
+
+class ProbedDataset(Kind):
+    samples: list[ProbedSample] = []
+    contents: int | None = None  # a digest of the arrays and long lists that the dataset holds
 
 
 class Draws(Kind):
@@ -167,6 +182,7 @@ class Timing(Kind):
     seconds: float = 0  # since the step before, without the observer's own time
     waiting_seconds: float = 0  # the part of it spent waiting for other ranks
     observer_seconds: float = 0
+    hidden_waits: bool = False  # it waited for other ranks in a way that cannot be timed
 
 
 class Flops(Kind):

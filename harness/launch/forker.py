@@ -7,7 +7,6 @@ import ctypes
 import gc
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -15,9 +14,12 @@ from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
+
+from harness.sandbox.folders import SHARED_MEMORY_LIST, remove_shared_memory, remove_tree
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -40,7 +42,9 @@ def serve(descriptor: int, scratch: str) -> NoReturn:
         forker.run()
     except (EOFError, OSError):  # the harness was killed
         forker.stop()
-        shutil.rmtree(scratch, ignore_errors=True)
+        for listed in Path(scratch).glob(f"*/*/{SHARED_MEMORY_LIST}"):
+            remove_shared_memory(listed)
+        remove_tree(scratch)
     forker.stop()
     os._exit(0)
 

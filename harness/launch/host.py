@@ -3,7 +3,6 @@
 import os
 import resource
 import selectors
-import shutil
 import socket
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -13,12 +12,13 @@ from pathlib import Path
 from harness.errors import HarnessError, Unverified
 from harness.evidence.assignment import Assignment
 from harness.evidence.instruments import RecordForReplay
-from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.spec import RunSpec, Setting
 from harness.launch import variables
 from harness.launch.fleet import Hardware, Message, node_of, ranks_per_node
 from harness.launch.link import Link
 from harness.launch.node import NodeProcess
-from harness.launch.view import build_view
+from harness.launch.views import Views
+from harness.sandbox.folders import remove_tree
 
 _MAX_NODE_PROCESSES = 4
 _STOP_SECONDS = 30
@@ -37,7 +37,7 @@ class Host:
         self._in_use: set[NodeProcess] = set()
         self._links: dict[int, Link] = {}
         self._selector = selectors.DefaultSelector()
-        self._disposable_views: set[Path] = set()
+        self._views = Views(self.scratch)
 
     def fileno(self) -> int:
         """Readable when `poll` has something to do."""
@@ -79,7 +79,7 @@ class Host:
             if several_nodes and setting.backend == "nccl":
                 gpus = variables.gpus_of_local_node(setting, node, ranks_per_node(spec, setting))
                 rank_variables["CUDA_VISIBLE_DEVICES"] = gpus
-            view_root = self._view(spec, setting, rank)
+            opened = self._views.get(spec, setting, rank)
             assignment = Assignment(
                 spec=spec,
                 setting=setting,
@@ -87,14 +87,15 @@ class Host:
                 node=node,
                 variables=rank_variables,
                 scratch=str(self.scratch),
-                view_root=str(view_root) if view_root else None,
+                view=opened.view if opened else None,
                 dump_file=str(self.scratch / f"dump-{rank}.txt"),
             )
             link = self._links[rank] = Link(assignment)
             for descriptor in link.open:
                 self._selector.register(descriptor, selectors.EVENT_READ, link)
             process = self._use(setting, variables.hash_seed(spec, setting, rank))
-            process.fork("rank", rank, assignment.model_dump_json(), link.their_ends, setting.start)
+            descriptors = [*link.their_ends, *(opened.namespaces if opened else ())]
+            process.fork("rank", rank, assignment.model_dump_json(), descriptors, setting.start)
             link.close_their_ends()
 
     def poll(self, timeout: float) -> list[Message]:
@@ -137,21 +138,22 @@ class Host:
                 node.close()
         while self._links:
             messages += [message for message in self._links.popitem()[1].close() if isinstance(message.content, bytes)]
-        while self._disposable_views:
-            shutil.rmtree(self._disposable_views.pop(), ignore_errors=True)
+        self._views.end_run()
         self.trouble = None
         return messages
 
     def end_job(self) -> None:
         self.stop()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._views.end_job()
+        remove_tree(self.scratch)
         self.scratch.mkdir(parents=True, exist_ok=True)
 
     def close(self) -> None:
         while self._nodes:
             self._nodes.popitem()[1].close()
         self._selector.close()
-        shutil.rmtree(self._root, ignore_errors=True)
+        self._views.end_job()
+        remove_tree(self._root)
 
     def _use(self, setting: Setting, hash_seed: str | None = None) -> NodeProcess:
         node = self._node(setting, hash_seed or variables.hash_seed(None, setting))
@@ -167,7 +169,7 @@ class Host:
         key = (hash_seed, cwd, *sorted(setting.env.items()))
         node = self._nodes.pop(key, None)
         if node is None or not (node.alive or node in self._in_use):
-            node = NodeProcess(variables.node_variables(setting, hash_seed), cwd, self._root)
+            node = NodeProcess(variables.node_variables(setting, hash_seed, self._root), cwd, self._root)
         self._nodes[key] = node
         if len(self._nodes) > _MAX_NODE_PROCESSES:
             self._nodes.pop(next(iter(self._nodes))).close()
@@ -177,21 +179,7 @@ class Host:
         """An earlier try may have been killed while it wrote."""
         for recorder in spec.recorders:
             if isinstance(recorder, RecordForReplay):
-                shutil.rmtree(self.scratch / recorder.folder, ignore_errors=True)
-
-    def _view(self, spec: RunSpec, setting: Setting, rank: int) -> Path | None:
-        if not (isinstance(spec.program, Training) and spec.program.is_user_script):
-            return None
-        root = self.scratch / f"view-{rank if spec.copies else spec.program.view or ''}"
-        if not spec.program.view:
-            self._disposable_views.add(root)
-        if not root.exists():
-            try:
-                build_view(Path(setting.folder), root)
-            except OSError as error:
-                remedy = "Point TMPDIR at a folder with more room."
-                raise HarnessError(f"cannot copy {setting.folder} to scratch space: {error}. {remedy}") from error
-        return root
+                remove_tree(self.scratch / recorder.folder)
 
 
 def _require_descriptors(world_size: int) -> None:

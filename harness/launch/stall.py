@@ -34,6 +34,21 @@ def can_still_match(ranks: Sequence[RankEvidence]) -> bool:
     return bool(senders and receivers and len(senders | receivers) > 1)
 
 
+def left_behind(parked: Sequence[RankEvidence], waiting: Sequence[RankEvidence]) -> bool:
+    """Whether a rank waits inside its model for others that have trained on for steps without it."""
+
+    def passes(rank: RankEvidence) -> list[int]:
+        return [step.backward_passes for step in rank.steps]
+
+    return any(
+        rank.snapshot is not None
+        and rank.snapshot.position.activity in ("forward", "backward", "DistributedDataParallel's set-up")
+        and sum(passes(rank)) + rank.overview.passes_since_step + 2 * max(passes(other), default=0) < sum(passes(other))
+        for rank in waiting
+        for other in parked
+    )
+
+
 def _first_of_each_group(snapshot: Snapshot) -> dict[str, Pending]:
     return {call.group: call for call in reversed(snapshot.pending)}
 

@@ -12,10 +12,13 @@ from harness.evidence.run import (
     Joined,
     Observation,
     Outcome,
+    Protected,
     RankEvidence,
     Run,
     Snapshot,
     Started,
+    ThreadRaised,
+    WroteOutside,
 )
 from harness.evidence.spec import RunSpec, Setting
 from harness.evidence.training import Overview, Step
@@ -35,10 +38,10 @@ class Supervisor:
         spec: RunSpec,
         setting: Setting,
         on_output: Callable[[int, bytes], None],
-        on_step: Callable[[int], None],
+        on_event: Callable[[Event], None] = lambda event: None,
     ) -> None:
         self._fleet, self._setting = fleet, setting
-        self._on_output, self._on_step = on_output, on_step
+        self._on_output, self._on_event = on_output, on_event
         ranks = [RankEvidence(rank, node_of(rank, spec, setting)) for rank in range(spec.world_size)]
         self._run = Run(spec, ranks, timeout=setting.timeout)
         self._blocked = [0] * spec.world_size
@@ -72,7 +75,8 @@ class Supervisor:
         if stuck and not stall.can_still_match(ranks):
             # Waiting for a rank that the harness parked is the harness's doing.
             parked = [rank for rank in ranks if rank.ended and rank.ended.how == "parked"]
-            return "complete" if parked and len(parked) + len(running) == len(ranks) else "deadlocked"
+            is_excused = parked and len(parked) + len(running) == len(ranks) and not stall.left_behind(parked, running)
+            return "complete" if is_excused else "deadlocked"
         limit = self._setting.timeout if all(rank.environment for rank in ranks) else _START_SECONDS
         if time.monotonic() - self._progress_at > limit and self._had_time_to_answer(running):
             return "timed_out"
@@ -137,16 +141,22 @@ class Supervisor:
     def _take_event(self, rank: RankEvidence, event: Event) -> None:
         self._progress_at = time.monotonic()
         self._blocked[rank.rank] = 0
+        self._on_event(event)
         match event:
             case Step():
                 rank.steps.append(event)
-                self._on_step(event.number)
             case Observation():
                 rank.observations.append(event.value)
             case Overview():
                 rank.overview = event
             case Started():
                 rank.environment = event.environment
+            case Protected():
+                rank.protected = event
+            case WroteOutside():
+                rank.outside_writes.append(event.path)
+            case ThreadRaised():
+                rank.dead_threads.append(event)
             case Joined():
                 rank.joined = event
             case Injected():

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 from harness.evidence.spec import RunSpec, Setting, Training
 from harness.launch.fleet import node_of, ranks_per_node
@@ -10,9 +11,10 @@ _HASH_SEEDS = ("1", "2")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def node_variables(setting: Setting, hash_seed: str) -> dict[str, str]:
+def node_variables(setting: Setting, hash_seed: str, scratch: Path) -> dict[str, str]:
     """Those that are read when Python starts or torch is imported."""
     defaults = {"OMP_NUM_THREADS": "1", "TORCH_FR_BUFFER_SIZE": "2000"}  # torch 2.9's flight recorder is off without it
+    defaults["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")  # which would stay behind in the temporary folder
     return {**defaults, **os.environ, **setting.env, "PYTHONHASHSEED": hash_seed}
 
 

@@ -67,7 +67,7 @@ def _run(item: pytest.Function, job: Job) -> Run:
     try:
         with session.launcher.fleet(job) as fleet:
             resolved = setting.resolve(job, fleet)
-            run = Supervisor(fleet, spec, resolved, lambda rank, text: output[rank].extend(text), lambda _: None).run()
+            run = Supervisor(fleet, spec, resolved, lambda rank, text: output[rank].extend(text)).run()
     finally:
         for rank in sorted(output):
             for line in printable(output[rank].decode(errors="replace")).splitlines():

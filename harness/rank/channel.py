@@ -1,5 +1,6 @@
 """A rank's line to the harness."""
 
+import errno
 import json
 import os
 import signal
@@ -34,7 +35,10 @@ class Channel:
         with self._lock if self.in_rank else threading.Lock():  # a fork may have copied the lock while it was held
             try:
                 self._socket.sendall(line + b"\n")
-            except OSError:
+            except OSError as error:
+                if error.errno in (errno.EBADF, errno.ENOTSOCK):
+                    os.write(2, b"The script closed a descriptor that the harness needs. Let it close only its own.\n")
+                    os._exit(1)
                 self._die()
 
     def wait_for_question(self) -> None:

@@ -67,10 +67,10 @@ def draws_with_replacement(sampler: object) -> bool:
     return any(isinstance(part, WeightedRandomSampler) or getattr(part, "replacement", None) is True for part in parts)
 
 
-def fingerprint(dataset: object) -> int | None:
+def fingerprint(dataset: object, with_settings: bool = True) -> int | None:
     """Equal where two datasets hold the same data. Reads attributes, since fetching a sample may draw numbers."""
     hasher, holds_data = xxhash.xxh3_64(), False
-    for part in islice(_contents(dataset, 0), _PARTS_READ):
+    for part in islice(_contents(dataset, 0, with_settings), _PARTS_READ):
         hasher.update(part if isinstance(part, bytes) else repr(part).encode(errors="replace"))
         holds_data |= isinstance(part, bytes)
     return hasher.intdigest() if holds_data else None
@@ -90,18 +90,19 @@ def _nested(sampler: object, depth: int = 0) -> Iterator[object]:
             yield from _nested(inner, depth + 1)
 
 
-def _contents(value: object, depth: int) -> Iterator[object]:
+def _contents(value: object, depth: int, with_settings: bool) -> Iterator[object]:
     """Bytes for data, and other values for the settings beside it, such as a shard's offset."""
     if isinstance(value, Tensor):
         yield tensors.raw(value[:_ITEMS_READ] if value.dim() and not value.is_sparse else value)[: 1 << 20].tobytes()
     elif isinstance(value, np.ndarray) and value.dtype != object:
         yield value.flat[: 1 << 16].tobytes()
     elif isinstance(value, bytes | str | int | float | range | os.PathLike):
-        yield value
+        yield from [value] * with_settings
     elif depth < _DEEPEST:
         if isinstance(value, list | tuple):
             yield len(value)
             if len(value) > _ITEMS_READ:
+                with_settings = True
                 yield b""
             items = list(value[:_ITEMS_READ])
         elif isinstance(value, Mapping):
@@ -109,4 +110,4 @@ def _contents(value: object, depth: int) -> Iterator[object]:
         else:
             items = list(getattr(value, "__dict__", {}).values()) if not depth or isinstance(value, Dataset) else []
         for item in items:
-            yield from _contents(item, depth + 1)
+            yield from _contents(item, depth + 1, with_settings)

@@ -48,6 +48,14 @@ def show_only_gpu(index: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
 
 
+def cpu_wait_share() -> float:
+    """The share of the main thread's work for which it had to wait for a core. 0 where the system does not say."""
+    with suppress(OSError, ZeroDivisionError):
+        running, waiting = map(int, Path("/proc/self/schedstat").read_text().split()[:2])
+        return waiting / (running + waiting)
+    return 0.0
+
+
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)

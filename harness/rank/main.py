@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 import traceback
 import warnings
 from typing import Any, Literal, NoReturn
@@ -12,9 +13,9 @@ import torch
 from harness import seeding
 from harness.errors import Unverified
 from harness.evidence.assignment import Assignment
-from harness.evidence.run import Ended, Started
+from harness.evidence.run import Ended, Started, ThreadRaised
 from harness.evidence.spec import Probe, Training
-from harness.rank import environment, lightning_fabric, links, process, programs
+from harness.rank import environment, lightning_fabric, process, programs, protection
 from harness.rank.channel import Channel
 from harness.rank.context import Park
 from harness.rank.groups import Groups
@@ -27,9 +28,16 @@ _LONGEST_MESSAGE = 2000
 _NONDETERMINISTIC = re.compile(r"(.*?) does not have a deterministic implementation")
 
 
-def be_rank(assignment: Assignment, events: int, output: int) -> NoReturn:
+def be_rank(assignment: Assignment, events: int, output: int, *namespaces: int) -> NoReturn:
     process.begin(assignment, output)
-    _Rank(assignment, Channel(events)).live()
+    channel = Channel(events)
+    if assignment.view:
+        try:
+            protection.enter(assignment, assignment.view, namespaces, channel)
+        except OSError as error:
+            hint = "Set HARNESS_PROTECTION=landlock, or none, to run with less protection."
+            channel.give_up("not_protected", f"a rank could not enter the view of your files: {error}", hint)
+    _Rank(assignment, channel).live()
 
 
 class _Rank:
@@ -41,7 +49,7 @@ class _Rank:
         self._nondeterministic_ops: set[str] = set()
 
     def live(self) -> NoReturn:
-        Watcher(self._assignment, self._channel, self._groups, self._activity).start()
+        Watcher(self._assignment, self._channel, self._groups, self._activity, self._training_thread).start()
         try:
             self._set_up()
             self._run()
@@ -90,14 +98,18 @@ class _Rank:
         programs.run_as_main(self._assignment, program)
 
     def _prepare_for(self, program: Training) -> None:
-        if self._assignment.view_root:
-            links.protect(self._assignment.view_root)
+        if program.is_user_script:
+            wrap(threading, "excepthook", self._note_dead_thread)
+            process.keep_descriptors_open()
             lightning_fabric.accept_arguments()
         if program.preseed:
             seeding.seed_everything(self._assignment.setting.seed)
 
     def _activity(self) -> int:
         return self._observer.activity if self._observer else 0
+
+    def _training_thread(self) -> int | None:
+        return self._observer.training_thread if self._observer else None
 
     def _park(self) -> NoReturn:
         self._channel.stop(self._last_word("parked"))
@@ -106,8 +118,23 @@ class _Rank:
         if self._channel.in_rank:
             position = self._assignment.locator.locate(traceback.extract_tb(error.__traceback__))
             message = self._assignment.locator.tidy(message[:_LONGEST_MESSAGE])
+            if (view := self._assignment.view) and (refusal := protection.refused_write(view, error)):
+                where = f" at {position.location}" if position.location else ""
+                message = f"a write{where} was refused, to protect your files: {refusal.message[:_LONGEST_MESSAGE]}"
+                self._channel.give_up(refusal.reason, self._assignment.locator.tidy(message), refusal.hint)
             self._channel.send(Ended(how=how, message=message, position=position, settings=self._settings()))
         process.leave(1)
+
+    def _note_dead_thread(self, print_error: Function, died: threading.ExceptHookArgs) -> None:
+        print_error(died)
+        if died.exc_value is None or isinstance(died.exc_value, SystemExit):
+            return
+        message = f"{died.exc_type.__name__}: {died.exc_value}".removesuffix(": ")
+        if self._observer and threading.get_ident() in self._observer.threads:
+            self._fail("raised", f"{message} (in the thread that trains)", died.exc_value)
+        locator = self._assignment.locator
+        position = locator.locate(traceback.extract_tb(died.exc_traceback))
+        self._channel.send(ThreadRaised(message=locator.tidy(message[:_LONGEST_MESSAGE]), position=position))
 
     def _last_word(self, how: Literal["finished", "parked"]) -> Ended:
         self._groups.collectives()  # reports a group that was joined out of sight
@@ -116,6 +143,7 @@ class _Rank:
         return Ended(
             how=how,
             peak_memory=environment.peak_memory(self._device),
+            cpu_wait_share=environment.cpu_wait_share(),
             settings=self._settings(),
         )
 

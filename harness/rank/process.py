@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from harness.evidence.assignment import Assignment
+from harness.rank.patching import Function, wrap
 
 
 def begin(assignment: Assignment, output: int) -> None:
@@ -35,6 +36,27 @@ def begin(assignment: Assignment, output: int) -> None:
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.current_process().name = "MainProcess"
     vars(multiprocessing.process)["_parent_process"] = None
+
+
+def keep_descriptors_open() -> None:
+    """A script may close all descriptors that it does not know. Under torchrun, none of these would be open."""
+    ours = sorted(
+        descriptor for descriptor in map(int, os.listdir("/dev/fd")) if descriptor > 2 and _is_open(descriptor)
+    )
+
+    def close_range(original: Function, low: int, high: int) -> None:
+        for descriptor in [descriptor for descriptor in ours if low <= descriptor < high]:
+            original(low, descriptor)
+            low = descriptor + 1
+        original(low, high)
+
+    wrap(os, "closerange", close_range)
+
+
+def _is_open(descriptor: int) -> bool:
+    with suppress(OSError):
+        return os.fstat(descriptor) is not None
+    return False
 
 
 def wind_down() -> None:

@@ -12,21 +12,23 @@ from types import ModuleType
 import torch
 import torch.distributed as dist
 
-from harness.evidence.assignment import Assignment
+from harness.evidence.assignment import Assignment, View
 from harness.evidence.run import Observation
 from harness.evidence.spec import Probe, Training
 from harness.rank.channel import Channel
 from harness.rank.context import Context
+from harness.sandbox.folders import lies_in
 from harness.seeding import seed_everything
 
 
 def run_as_main(assignment: Assignment, program: Training) -> None:
-    root = assignment.view_root or ""
-    if program.is_user_script:
-        os.chdir(root + assignment.setting.folder)
+    view = assignment.view
+    root = view.root if view else ""
+    if view:
+        os.chdir(root + os.path.realpath(assignment.setting.folder))
         os.environ["PWD"] = os.getcwd()
-    checkpoint = os.path.join(root or assignment.scratch, "harness-checkpoint")
-    arguments = [argument.replace("{checkpoint}", checkpoint) for argument in program.args]
+    checkpoint = os.path.join(view.private if view else assignment.scratch, "harness-checkpoint")
+    arguments = [_in_view(argument, view).replace("{checkpoint}", checkpoint) for argument in program.args]
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if program.script is None:
@@ -35,11 +37,20 @@ def run_as_main(assignment: Assignment, program: Training) -> None:
             sys.path.insert(0, os.getcwd())
         vars(runpy)["_run_module_as_main"](program.module)
         return
-    path = main.__file__ = root + program.script
+    folder, name = os.path.split(program.script)
+    path = main.__file__ = os.path.join(root + os.path.realpath(folder), name)
     main.__loader__ = SourceFileLoader("__main__", path)
     sys.argv = [path, *arguments]
     sys.path.insert(0, root + os.path.dirname(os.path.realpath(program.script)))
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def _in_view(argument: str, view: View | None) -> str:
+    """An absolute path into a protected folder leads to its mirror."""
+    option, equals, path = argument.rpartition("=")
+    if view and view.root and os.path.isabs(path) and lies_in(real := os.path.realpath(path), view.protected):
+        return option + equals + view.root + real + "/" * path.endswith("/")
+    return argument
 
 
 def run_probe(assignment: Assignment, probe: Probe, device: torch.device, channel: Channel) -> None:

@@ -54,16 +54,16 @@ def digests(inputs: Sequence[Tensor]) -> list[int]:
 
 def elements(inputs: Sequence[Tensor]) -> Elements:
     """Of all of these together."""
-    count, checksum, edges = 0, 0, set(_mixed(np.zeros(1)).tolist())
+    count, checksum, edges = 0, 0, set(mixed(np.zeros(1)).tolist())
     for tensor in inputs:
-        hashes = _mixed((tensor.abs() if tensor.is_complex() else tensor).double().cpu().numpy().ravel() + 0.0)
+        hashes = mixed((tensor.abs() if tensor.is_complex() else tensor).double().cpu().numpy().ravel() + 0.0)
         values, counts = np.unique(hashes[-(1 << 16) :], return_counts=True)
         edges.update(values[np.argsort(-counts)[:_PADDING_CANDIDATES]].tolist())
         count, checksum = count + hashes.size, (checksum + int(hashes.sum(dtype=np.uint64))) % 2**64
     return Elements(count, checksum, edges)
 
 
-def _mixed(values: NDArray[np.float64]) -> NDArray[np.uint64]:
+def mixed(values: NDArray[np.float64]) -> NDArray[np.uint64]:
     """Without the mixing, different bags of small integers would often have the same sum."""
     bits = values.view(np.uint64) + np.uint64(1)
     for _ in range(2):

@@ -21,10 +21,17 @@ _UNRECORDED = {
 
 
 class Watcher(threading.Thread):
-    def __init__(self, assignment: Assignment, channel: Channel, groups: Groups, activity: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        channel: Channel,
+        groups: Groups,
+        activity: Callable[[], int],
+        training_thread: Callable[[], int | None],
+    ) -> None:
         super().__init__(name="harness-watcher", daemon=True)
         self._assignment, self._channel, self._groups, self._activity = assignment, channel, groups, activity
-        self._main = threading.get_ident()
+        self._main, self._training_thread = threading.get_ident(), training_thread
         self._progress = -1
 
     def run(self) -> None:
@@ -33,7 +40,8 @@ class Watcher(threading.Thread):
             self._channel.send(self._snapshot())
 
     def _snapshot(self) -> Snapshot:
-        frames = traceback.extract_stack(sys._current_frames()[self._main])
+        threads = sys._current_frames()
+        frames = traceback.extract_stack(threads.get(self._training_thread() or self._main, threads[self._main]))
         position = self._assignment.locator.locate(frames)
         progress = self._activity() + self._groups.collectives()
         stalled, self._progress = progress == self._progress, progress

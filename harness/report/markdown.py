@@ -54,6 +54,8 @@ def _table_of_checks(job: JobResult) -> Iterator[str]:
     yield f"\n### {_escaped(job.name)}: {_escaped(outline.setting(job))}\n"
     if job.message:
         yield f"\n{_fenced(outline.shown(job.message))}"
+    for note in outline.file_notes(job):
+        yield f"\n{_escaped(note)}\n"
     if job.checks:
         yield "\n| Check | Status | Result |\n|---|---|---|\n"
     for check in job.checks:

@@ -34,8 +34,8 @@ def merge(dirs: Sequence[Path], *, expect: Path | None = None, out: Path | None 
         for entry in expected:
             jobs.setdefault(entry.job, _missing(entry))
         summary = _summarize(list(jobs.values()), sources, flaws)
-        results.write_summary(summary)
         write_reports(summary, results.path)
+        results.write_summary(summary)  # last, or a folder without its reports would look whole
     return summary, results.path
 
 
@@ -53,7 +53,10 @@ def _sources(roots: list[Path], out: Path | None, *, must_exist: bool) -> list[S
             raise UsageError(f"--out {out} holds results that are to be merged. Give --out another folder.")
     if must_exist:
         for root in roots:
-            if not any(source.folder.resolve().is_relative_to(root.resolve()) for source in sources):
+            if not any(
+                source.folder.is_relative_to(root) or source.folder.resolve().is_relative_to(root.resolve())
+                for source in sources
+            ):
                 raise UsageError(f"there are no results in {root}. {remedy}")
     return sources
 
@@ -72,7 +75,7 @@ def _distinct_jobs(sources: list[Source]) -> Iterator[tuple[Path, JobResult]]:
 
 def _copy_job(origin: Path, name: str, copy: JobResult, results: ResultsFolder) -> list[str]:
     """Returns what is wrong with the job's files."""
-    for log in files.by_rank(origin / name / files.LOGS, files.RANK_LOG).values():
+    for log in files.by_rank(files.job_folder(origin, name) / files.LOGS, files.RANK_LOG).values():
         if log.is_file() and not log.is_symlink():
             target = results.logs(copy.name) / log.name
             with files.writing(target):

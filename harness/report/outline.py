@@ -141,6 +141,26 @@ def setting(job: JobResult) -> str:
     return ", ".join(filter(None, [job.workload, ranks, nodes, job.backend, mapped, faults]))
 
 
+def exposure(folders: list[str]) -> str:
+    return one_line(
+        f"Neither an overlay nor Landlock is in force, so a write to {wording.listing(folders)} that bypasses "
+        "Python reaches your real files."
+    )
+
+
+def file_notes(job: JobResult) -> list[str]:
+    """How the user's files were protected, and what the script wrote elsewhere."""
+    if not (files := job.files):
+        return []
+    means = {"overlay": "An overlay", "landlock": "A scratch copy and Landlock"}.get(files.protection)
+    notes = [one_line(f"{means} protected {wording.listing(files.folders)}.") if means else exposure(files.folders)]
+    if files.outside_writes:
+        notes.append(
+            one_line(f"The script wrote outside that protection, to {wording.listing(files.outside_writes, 8)}.")
+        )
+    return notes
+
+
 def checks_in_brief(job: JobResult) -> str:
     """Names what did not pass, and counts the rest."""
     parts = [

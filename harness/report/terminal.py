@@ -115,6 +115,9 @@ class _PlainProgress(Progress):
         self._counter = f"[{number}/{total}] "
         self._screen.line(f"{self._counter}{one_line(name)}: running")
 
+    def exposed(self, folders: list[str]) -> None:
+        self._screen.line(("WARNING", _STYLES["warning"]), f"  {outline.exposure(folders)}")
+
     def job_finished(self, result: JobResult) -> None:
         status = (result.status, _STYLES[result.status])
         self._screen.line(f"{self._counter}{one_line(result.name)}: ", status, f" ({duration(result.seconds)})")
@@ -164,6 +167,8 @@ def _table_of_checks(screen: _Screen, jobs: list[JobResult]) -> None:
             screen.hanging(status, f"{one_line(check.name):{name_width}}  ", text=message)
         if job.message and job.status in ("pass", "skip"):
             screen.hanging("  ", text=one_line(job.message))
+        for note in outline.file_notes(job):
+            screen.hanging("  ", text=note)
 
 
 def _table_of_jobs(screen: _Screen, jobs: list[JobResult]) -> None:
@@ -177,6 +182,8 @@ def _table_of_jobs(screen: _Screen, jobs: list[JobResult]) -> None:
             f"{name:{widths[1]}}  {time_taken:>{widths[2]}}  ",
             text=shortened(one_line(checks), 200),
         )
+    for note in dict.fromkeys(note for job in jobs for note in outline.file_notes(job)):
+        screen.hanging(text=note)
 
 
 def _paragraph(screen: _Screen, problem: outline.Problem, *, name_jobs: bool) -> None:

@@ -79,7 +79,12 @@ def job_folder(folder: Path, job_name: str) -> Path:
     """Names also come from downloaded results, so none may lead out of the folder."""
     if job_name in ("", ".", "..") or "/" in job_name or "\0" in job_name:
         raise HarnessError(f"the job name {job_name!r} cannot be a folder name. Rename the scenario.")
-    return folder / job_name
+    return folder / os.fsdecode(job_name.encode(errors="surrogateescape"))  # the same bytes in every locale
+
+
+def as_utf8(text: str) -> str:
+    """An ASCII locale hands the accents of a file name or an argument over as escaped bytes."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def by_rank(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:

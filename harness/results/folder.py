@@ -12,7 +12,7 @@ from harness.errors import HarnessError, UsageError
 from harness.results import files
 from harness.results.verdict import JobResult, RankVerdict, Summary
 
-__all__ = ["ResultsFolder"]
+__all__ = ["ResultsFolder", "own_entries"]
 
 _DEFAULT_PARENT = "results"
 _RUN_FILES = (files.JUNIT, files.MARKDOWN, files.HTML, files.UNFINISHED, files.SUMMARY)
@@ -85,6 +85,16 @@ class ResultsFolder:
         return folder
 
 
+def own_entries(working_folder: Path) -> list[Path]:
+    """What the harness has put in the default `results/`, where a script may keep files of its own."""
+    parent = working_folder / _DEFAULT_PARENT
+    try:
+        entries = [] if parent.is_symlink() else list(parent.iterdir())
+    except OSError:
+        return []
+    return [path for path in entries if path.name == files.MARKER or _mark_of(path) == _RUN_MARK]
+
+
 def _new_default_folder() -> Path:
     with files.writing(Path(_DEFAULT_PARENT)):
         parent = Path(_DEFAULT_PARENT).absolute()
@@ -150,7 +160,7 @@ def _remove_earlier_results(path: Path) -> None:
     earlier = _earlier_summary(path)
     listed = {job.name for job in earlier.jobs} if earlier else set()
     for folder in path.iterdir():
-        if not folder.is_symlink() and (folder.name in listed or _mark_of(folder) == _JOB_MARK):
+        if not folder.is_symlink() and (files.as_utf8(folder.name) in listed or _mark_of(folder) == _JOB_MARK):
             _remove_job(folder)
     for name in _RUN_FILES:
         (path / name).unlink(missing_ok=True)

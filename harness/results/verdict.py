@@ -77,6 +77,14 @@ class Check(_Record):
         return "pass" if self.accepted else self.status
 
 
+class FileProtection(_Record):
+    """How the user's files were kept from their script."""
+
+    protection: str = Field(description="The weakest that was in force: overlay, landlock or none.")
+    folders: list[str] = Field(default=[], description="What it covered.")
+    outside_writes: list[str] = Field(default=[], description="Where else the script wrote, as far as Python saw it.")
+
+
 class RankVerdict(_Record):
     """`<job>/rank-N.json`."""
 
@@ -88,6 +96,7 @@ class RankVerdict(_Record):
     backend: str | None = Field(default=None, description="The backend that this rank was seen to use.")
     environment: dict[str, Value] = {}
     faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected into this job.")
+    files: FileProtection | None = Field(default=None, description="Null where no script of the user's ran.")
     checks: list[Check] = []
 
 
@@ -114,6 +123,7 @@ class JobResult(_Record):
     strict: bool = Field(default=False, description="Warnings fail.")
     unused_accepts: list[str] = Field(default=[], description="The entries of `accept` that matched nothing.")
     faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected.")
+    files: FileProtection | None = Field(default=None, description="Null where no script of the user's ran.")
     seconds: float = 0
     environment: dict[str, Value] = Field(default={}, description="Rank 0's.")
     checks: list[Check] = []

@@ -21,6 +21,7 @@ from harness.runner.signals import Signals
 from harness.runner.verdicts import Outcome, job_result, rank_verdicts
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
+from harness.scenario.secrets import Secrets
 
 _SECONDS_TO_PART = 90
 
@@ -57,6 +58,7 @@ class _Follower:
         self._folder: ResultsFolder | None = None
         self._folder_stack = stack.enter_context(ExitStack())
         self._stack = stack
+        self._logs: Logs | None = None
 
     def folder(self) -> ResultsFolder:
         """Apart from node 0's, which may be on the same file system."""
@@ -76,7 +78,8 @@ class _Follower:
             if frame.kind == "job":
                 job = self._jobs[frame.fields["name"]]
                 agent.localize = partial(copies.localize, job)
-                agent.on_output = Logs(self.folder().logs(job.name)).write
+                self._logs = Logs(self.folder().logs(job.name), Secrets.of(job))
+                agent.on_output = self._logs.write
             elif frame.kind == "verdicts":
                 verdicts = [RankVerdict.model_validate(verdict) for verdict in frame.fields["verdicts"]]
                 self._keep(JobResult.model_validate_json(frame.body), verdicts)
@@ -102,4 +105,6 @@ class _Follower:
 
     def _keep(self, result: JobResult, verdicts: Sequence[RankVerdict]) -> None:
         self._results[result.name] = result
+        if self._logs:
+            self._logs.flush()
         self.folder().write_job(result, verdicts)

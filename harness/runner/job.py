@@ -14,7 +14,7 @@ from harness.evidence.record import NotRecorded
 from harness.launch.fleet import Launcher
 from harness.progress import Progress
 from harness.results.folder import ResultsFolder
-from harness.results.verdict import Finding, JobResult, Summary, worst
+from harness.results.verdict import Check, Finding, JobResult, Summary, worst
 from harness.runner import setting
 from harness.runner.logs import Logs
 from harness.runner.runs import JobRuns
@@ -22,6 +22,7 @@ from harness.runner.signals import Signals
 from harness.runner.verdicts import Outcome, job_result, rank_verdicts
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
+from harness.scenario.secrets import Secrets
 from harness.torch_compat import MissingName
 
 
@@ -36,7 +37,8 @@ def run_job(
 ) -> JobResult:
     progress, signals = progress or Progress(), signals or Signals()
     started = time.monotonic()
-    logs = Logs(folder.logs(job.name))
+    secrets = Secrets.of(job)
+    logs = Logs(folder.logs(job.name), secrets)
     outcome = Outcome(job)
     with ExitStack() as stack:
         try:
@@ -47,15 +49,20 @@ def run_job(
             outcome.judgements = dict.fromkeys(job.checks, _undecided(obstacle))
         else:
             _judge_checks(outcome, runs, progress, signals)
-    if baseline is not None:
-        earlier = next((other for other in baseline.jobs if other.name == job.name), None)
-        so_far = job_result(outcome)
-        judge = partial(baseline_check.judge, job, so_far.checks, so_far.environment, earlier)
-        outcome.judgements["baseline"] = _judged(judge, signals)
-    result = job_result(outcome)
+        if baseline is not None:
+            earlier = next((other for other in baseline.jobs if other.name == job.name), None)
+            so_far = job_result(outcome)
+
+            def measure_again(name: str) -> Check:
+                judgement = _judge(name, job, JobRuns(job, fleet, runs.setting, logs, progress))
+                return Check(name=name, status=judgement.status, metrics=judgement.metrics, series=judgement.series)
+
+            judge = partial(baseline_check.judge, job, so_far.checks, so_far.environment, earlier, measure_again)
+            outcome.judgements["baseline"] = _judged(judge, signals)
+    result = secrets.mask_record(job_result(outcome))
     result.seconds = round(time.monotonic() - started, 3)
     try:
-        folder.write_job(result, rank_verdicts(outcome, result))
+        folder.write_job(result, list(map(secrets.mask_record, rank_verdicts(outcome, result))))
     except HarnessError as error:  # On a full disk, the verdicts still reach the terminal and the exit code.
         result.status, result.message = worst([result.status, "error"]), f"{result.message} {error}".strip()
     return result

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from harness.results import files
+from harness.scenario.secrets import Secrets
 
 
 class Logs:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, secrets: Secrets | None = None) -> None:
+        self._folder, self._secrets = folder, secrets or Secrets()
         self._runs: dict[int, str] = {}  # rank -> the run that it last printed in
+        self._held: dict[int, bytes] = {}  # what may be the start of a secret
 
     def write(self, run: str, rank: int, output: bytes) -> None:
         if not output:
@@ -17,6 +19,15 @@ class Logs:
             gap = "\n" if rank in self._runs else ""
             output = f"{gap}[harness: run '{run}']\n".encode() + output
             self._runs[rank] = run
+        output, self._held[rank] = self._secrets.mask_stream(self._held.get(rank, b"") + output)
+        self._append(rank, output)
+
+    def flush(self) -> None:
+        """Once the ranks have ended."""
+        while self._held:
+            self._append(*self._held.popitem())
+
+    def _append(self, rank: int, output: bytes) -> None:
         path = self._folder / f"rank-{rank}.log"
         with files.writing(path), path.open("ab") as log:
             log.write(output)

@@ -2,28 +2,25 @@
 
 import itertools
 import re
-from functools import partial
 
 from harness import wording
 from harness.checks import CHECKS
 from harness.checks.training import main_spec
 from harness.errors import HarnessError, Unverified
+from harness.evidence.assignment import REFUSAL_HINT
 from harness.evidence.instruments import CudaOnCpu
-from harness.evidence.run import Ended, Run
+from harness.evidence.run import Ended, Event, Protected, Run
 from harness.evidence.spec import RunSpec, Setting, Training
-from harness.evidence.training import CudaMapped
+from harness.evidence.training import CudaMapped, Step
 from harness.launch.fleet import Fleet
 from harness.launch.supervisor import Supervisor
 from harness.progress import Progress
+from harness.runner import cuda
 from harness.runner.logs import Logs
 from harness.scenario.job import Job
 from harness.torch_compat import MissingName
 
-_ABOUT_CUDA = re.compile(
-    r"not compiled with CUDA|no CUDA GPUs|no NVIDIA driver|dummy base class|'CUDA' backend|NCCL built in|_cuda_\w+'"
-    r"|CUDA driver version is insufficient|no CUDA-capable device",
-    re.IGNORECASE,
-)
+_KEPT_OUTPUT = 8192
 
 
 class JobRuns:
@@ -36,6 +33,7 @@ class JobRuns:
         self.asked: list[Run] = []  # with repeats, so that the runner can tell which check used which
         self.maps_cuda = False
         self._fleet, self._logs, self._progress = fleet, logs, progress
+        self._told_exposure = False
         self._known: dict[str, Run] = {}
 
     def get(self, spec: RunSpec) -> Run:
@@ -63,39 +61,53 @@ class JobRuns:
             return self._run(spec)
         mapped_spec = spec.model_copy(update={"program": program.with_instruments(CudaOnCpu())})
         if self.maps_cuda:
-            return _noting_cuda(self._run(mapped_spec))
+            return cuda.excuse_lack_of_cuda(self._run(mapped_spec))
         run = self._run(spec)
-        if spec.counts_for_liveness and not run.obstacle and (_gave_up_at_once(run) or _lacking_cuda(run)):
+        if spec.counts_for_liveness and not run.obstacle and cuda.may_need_cuda(run):
             mapped = self._run(mapped_spec)
-            if any(rank.has(CudaMapped) and rank[CudaMapped].was_used for rank in mapped.ranks):
+            if cuda.got_further(mapped, run) and not cuda.is_about_cuda(run) and cuda.got_further(self._run(spec), run):
+                run.crashed_only_once = True
+            elif any(rank.has(CudaMapped) and rank[CudaMapped].was_used for rank in mapped.ranks):
                 self.maps_cuda = True
-                return _noting_cuda(mapped)
-        return _noting_cuda(run)
+                return cuda.excuse_lack_of_cuda(mapped)
+        return cuda.excuse_lack_of_cuda(run)
 
     def _run(self, spec: RunSpec) -> Run:
-        log = partial(self._logs.write, spec.name)
+        last_output: dict[int, bytes] = {}
+
+        def log(rank: int, output: bytes) -> None:
+            self._logs.write(spec.name, rank, output)
+            last_output[rank] = (last_output.get(rank, b"") + output)[-_KEPT_OUTPUT:]
+
         try:
-            return Supervisor(self._fleet, spec, self.setting, log, self._progress.stepped).run()
+            run = Supervisor(self._fleet, spec, self.setting, log, self._tell_progress).run()
         except OSError as error:
             raise HarnessError(f"cannot run {wording.count(spec.world_size, 'rank')}: {error}") from error
+        finally:
+            self._logs.flush()
+        for rank, output in last_output.items():
+            run.ranks[rank].last_output = output.decode(errors="replace")
+        return _excuse_refused_write(run)
+
+    def _tell_progress(self, event: Event) -> None:
+        if isinstance(event, Step):
+            self._progress.stepped(event.number)
+        elif isinstance(event, Protected) and event.protection == "none" and not self._told_exposure:
+            self._told_exposure = True
+            self._progress.exposed(event.folders)
 
 
-def _gave_up_at_once(run: Run) -> bool:
-    raised = any(rank.ended and rank.ended.how in ("raised", "exited") for rank in run.ranks)
-    return raised and not any(rank.steps for rank in run.ranks)
-
-
-def _lacking_cuda(run: Run) -> list[Ended]:
-    endings = (rank.ended for rank in run.ranks if rank.ended)
-    return [ended for ended in endings if ended.how == "raised" and _ABOUT_CUDA.search(ended.message)]
-
-
-def _noting_cuda(run: Run) -> Run:
-    """A script that needs a real GPU has no fault for lacking one."""
-    for ended in _lacking_cuda(run):
-        where = f" at {ended.position.location}" if ended.position and ended.position.location else ""
-        ended.how, ended.reason = "unable", "needs_cuda"
-        ended.message = f"the script needs CUDA{where} in a way that the CPU cannot stand in for: {ended.message}"
-        ended.hint = "Run it on GPUs, with --set backend=nccl."
-        ended.retry = ("--set", "backend=nccl")
+def _excuse_refused_write(run: Run) -> Run:
+    """Where a program that the script started was refused, only its output tells."""
+    for rank in run.ranks:
+        if (
+            rank.protected
+            and rank.protected.protection != "overlay"
+            and rank.ended
+            and rank.ended.how in ("raised", "exited")
+        ):
+            refusal = re.search(r".*(Permission denied|Read-only file system).*", rank.last_output)
+            if refusal and "PermissionError" not in refusal[0]:
+                message = f"a write was refused, to protect your files: {refusal[0].strip()}"
+                rank.ended = Ended(how="unable", reason="write_refused", message=message, hint=REFUSAL_HINT)
     return run

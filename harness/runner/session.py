@@ -31,7 +31,7 @@ def run_jobs(
 ) -> tuple[Summary, Path]:
     """The summary and its folder. The caller opens and closes the launcher."""
     progress = progress or Progress()
-    earlier = _read_baseline(baseline) if baseline else None  # first, since `out` may be the same folder
+    earlier = _read_baseline(baseline, out) if baseline else None
     started, clock = datetime.now(timezone.utc), time.monotonic()
     signals = Signals()
     results: list[JobResult] = []
@@ -83,7 +83,11 @@ def _with_early_end(summary: Summary, planned: int, received: int | None, troubl
     return summary
 
 
-def _read_baseline(path: Path) -> Summary:
+def _read_baseline(path: Path, out: Path | None) -> Summary:
+    if out is not None and Path(out).resolve() == path.resolve():
+        raise UsageError(
+            f"--out {out} would overwrite the baseline, and a second try would then pass. Give --out another folder."
+        )
     try:
         return ResultsFolder(path).read_summary()
     except HarnessError as error:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -9,16 +10,19 @@ import xxhash
 from harness import wording
 from harness.checks.base import Judgement
 from harness.checks.training import MAIN
+from harness.evidence.assignment import PROTECTIONS
 from harness.evidence.run import Run
 from harness.evidence.spec import Setting
 from harness.evidence.training import Weights
-from harness.results.verdict import Check, JobResult, RankVerdict, Status, worst
+from harness.results.verdict import Check, FileProtection, JobResult, RankVerdict, Status, worst
 from harness.runner.expectation import apply_expectation
 from harness.runner.severity import apply_severity, unused_accepts
+from harness.sandbox.folders import outermost
 from harness.scenario import rerun_command
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import BuiltIn, Job
 
+_MOST_WRITES = 200
 _MAPPED = "The script asks for CUDA or NCCL, so the CPU and gloo stood in for them."
 
 
@@ -64,6 +68,7 @@ def job_result(outcome: Outcome) -> JobResult:
             fault.model_dump(exclude_none=True, exclude=None if fault.kind == "slow" else {"seconds"})
             for fault in job.faults
         ],
+        files=_file_protection(outcome),
         environment=_environment(outcome, outcome.whole_runs(), 0) | _weights_digest(outcome),
         checks=checks,
     )
@@ -85,6 +90,7 @@ def rank_verdicts(outcome: Outcome, result: JobResult) -> list[RankVerdict]:
                 backend=joined.backend if joined else None,
                 environment=_environment(outcome, runs, rank),
                 faults=result.faults,
+                files=result.files,
                 checks=checks,
             )
         )
@@ -159,6 +165,18 @@ def _environment(outcome: Outcome, runs: list[Run], rank: int) -> dict[str, Any]
         return {}
     mapped = {"cuda_mapped_to_cpu": True} if outcome.mapped_cuda else {}
     return evidence.environment | (evidence.ended.settings if evidence.ended else {}) | mapped
+
+
+def _file_protection(outcome: Outcome) -> FileProtection | None:
+    ranks = [rank for run in outcome.runs for rank in run.ranks]
+    if not (seen := [rank.protected for rank in ranks if rank.protected]):
+        return None
+    written = sorted({path for rank in ranks for path in rank.outside_writes})
+    return FileProtection(
+        protection=max((one.protection for one in seen), key=PROTECTIONS.index),
+        folders=sorted({folder for one in seen for folder in one.folders}),
+        outside_writes=[str(path) for path in outermost(map(Path, written[:_MOST_WRITES]))],
+    )
 
 
 def _weights_digest(outcome: Outcome) -> dict[str, str]:

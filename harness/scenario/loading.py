@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
+from harness.results.files import as_utf8
 from harness.scenario.assembly import Assembly
 from harness.scenario.checklist import ALWAYS, Catalog, default_checklist, known_check, read_checklist
 from harness.scenario.fields import check_and_code
@@ -81,6 +82,7 @@ def _selected(found: list[tuple[Job, str]], only: Sequence[str]) -> list[Job]:
             raise UsageError(f"{where or '--set'}: two jobs are named {quoted(job.name)}; {remedy}")
         places[key] = where
     jobs = [job for job, _ in found]
+    only = list(map(as_utf8, only))
     for name in only:
         if name.casefold() not in places:
             hint = suggestion(name, [job.name for job in jobs], "jobs")

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import math
 import re
-import sys
 import unicodedata
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -12,9 +11,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from harness.results.files import as_utf8
 from harness.scenario import limits
 from harness.scenario.model import Axes, Scenario
 from harness.scenario.node import Node, canonical
+from harness.scenario.secrets import Secrets, secrets_in
 
 _LONGEST_NAME = 120  # bytes; file systems allow 255, and CI artifacts add to it
 _MAIN_KEYS = ("name", "script", "module", "mode")
@@ -97,7 +98,8 @@ def _differing_keys(group: list[Node]) -> list[str]:
 
 
 def _words(node: Node | None) -> tuple[str, ...]:
-    return tuple(word.lstrip("-") for item in node.as_list() for word in item.text.split()) if node else ()
+    words = [word for item in node.as_list() for word in item.text.split()] if node else []
+    return tuple(Secrets(secrets_in(words)).mask_word(word).lstrip("-") for word in words)
 
 
 def _label(node: Node) -> str:
@@ -106,8 +108,7 @@ def _label(node: Node) -> str:
 
 
 def _folder_name(words: list[str]) -> str:
-    text = unicodedata.normalize("NFC", "-".join(word.strip() for word in words))
-    text = text.encode(encoding := sys.getfilesystemencoding(), "replace").decode(encoding)  # an ASCII locale
+    text = unicodedata.normalize("NFC", as_utf8("-".join(word.strip() for word in words)))
     name = re.sub(r"[^\w.+-]+", "_", text).lstrip(".-").rstrip(".") or "job"
     if len(name.encode()) > _LONGEST_NAME:
         digest = hashlib.sha256(name.encode()).hexdigest()[:8]

@@ -1,6 +1,5 @@
 """Every key of a scenario but `checks`, whose options the checks define."""
 
-import re
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -40,7 +39,7 @@ class WrittenDeterminism(Shorthand):
     @field_validator("cublas_workspace")
     @classmethod
     def _is_a_workspace(cls, value: str) -> str:
-        if not re.fullmatch(r"(:\d+:\d+)+", value):
+        if value not in (":4096:8", ":16:8"):
             raise ValueError(f"expected ':4096:8' or ':16:8', got {quoted(value)}")
         return value
 

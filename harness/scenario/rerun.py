@@ -8,6 +8,7 @@ from pathlib import Path
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
 from harness.scenario.overrides import read_override
+from harness.scenario.secrets import Secrets
 from harness.scenario.sources import STANDARD_INPUT
 
 
@@ -36,12 +37,16 @@ def rerun_command(job: Job, check_name: str, further: Sequence[str] = ()) -> str
     options += further
     if asked.among_others:
         options += ["--job", job.name]
+    secrets = Secrets.of(job)
+    options = list(map(secrets.mask_word, options))
     if asked.script:
-        return shlex.join(["harness", "check", *options, _path(asked.script[0]), *asked.script[1:]])
+        return shlex.join(
+            ["harness", "check", *options, _path(asked.script[0]), *map(secrets.mask_word, asked.script[1:])]
+        )
     if job.source:
         return shlex.join(["harness", "run", _path(str(job.source)), *options])
     command = shlex.join(["harness", "run", STANDARD_INPUT, *options])
-    on_one_line = (asked.text or "").translate({ord("\\"): r"\\", ord("\n"): r"\n", ord("\r"): r"\r"})
+    on_one_line = secrets.mask(asked.text or "").translate({ord("\\"): r"\\", ord("\n"): r"\n", ord("\r"): r"\r"})
     return f"printf %b {shlex.quote(on_one_line)} | {command}"
 
 

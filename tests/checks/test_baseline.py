@@ -103,3 +103,24 @@ def test_weights_of_a_script_that_may_be_unseeded_prove_nothing(run):
     scenario, files = SCENARIO | {"workload": "train.py"}, {"train.py": script}
     ran = run(scenario, files=files, baseline=recorded(run, scenario, files=files))
     assert (ran.summary.exit_code, ran.job.check("baseline").reason) == (3, "not_repeatable"), ran
+
+
+def test_a_fall_that_a_second_measurement_does_not_show_is_no_regression(run, tmp_path):
+    once = (
+        f"import os\nif not os.path.exists({str(tmp_path / 'seen')!r}):\n   "
+        f" os.mkdir({str(tmp_path / 'seen')!r})\n{SLOWED}"
+    )
+    ran = run(SCENARIO, plant=once, baseline=recorded(run, rate=48 / 0.1))
+    assert ran.job.check("throughput").metrics["samples_per_sec"] < 48 / 0.15
+    assert ran.passed("baseline")
+
+
+def test_a_fall_that_waiting_for_a_core_explains_is_no_regression(run):
+    crowded = """
+        import os, subprocess, sys
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        spinners = [subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) for _ in range(3)]
+    """
+    scenario = SCENARIO | {"workload": {"steps": 12, "width": 512}}
+    quiet = recorded(run, scenario, rate=None, edit=lambda check: check["metrics"].update(cpu_wait_share=0))
+    assert run(scenario, plant=crowded, baseline=quiet).job.check("baseline").status != "fail"

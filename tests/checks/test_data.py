@@ -219,3 +219,51 @@ def test_ranks_that_draw_from_one_stream_are_told_to_offset_the_seed(train):
         "batches": "[(text[torch.randint(100_000, (12,))], labels[:12]) for _ in range(8)]",
     }
     assert "Offset the data's seed by the rank" in train(["data"], **parts).finding("data").hint
+
+
+LAZY = """
+    class Lazy(Dataset):
+        def __init__(self):
+            self.rank, self.noise = rank, np.random.default_rng(rank)
+        def __len__(self):
+            return 100_000
+        def __getitem__(self, index):
+            return torch.randn(6, generator=torch.Generator().manual_seed({})) + {}, 0
+    torch.manual_seed(rank)
+    dataset = Lazy()
+    loader = DataLoader(dataset, 2, sampler={})
+"""
+
+
+@pytest.mark.parametrize(
+    ("seed", "noise", "sampler", "outcome"),
+    [
+        ("index", "torch.rand(6)", "None", "shared_samples"),
+        ("index", "torch.rand(6)", WHOLE, "shared_samples"),
+        ("index", "torch.rand(6)", "DistributedSampler(dataset, seed=rank)", "shared_samples"),
+        ("index", "self.noise.random()", "None", "same_indices"),
+        ("index", "random.Random(index + rank).random() / 10", "None", "same_indices"),
+        ("index * world + rank", "torch.rand(6)", "None", None),
+        ("index * world + rank", "torch.rand(6)", WHOLE, None),
+        ("index", "torch.rand(6)", SPLIT, None),
+    ],
+)
+def test_dataset_that_holds_no_data_is_judged_by_loading_the_same_indices(train, seed, noise, sampler, outcome):
+    assert train(["data"], **loaded(LAZY.format(seed, noise, sampler))).job.check("data").reason == outcome
+
+
+def test_augmented_stream_that_is_not_sharded_is_no_pass(train):
+    stream = STREAM.replace("features[{0}]", "features[{0}] + random.random()")
+    assert train(["data"], **loaded(stream.format(":"))).unverified("data") == "same_labels"
+    train(["data"], **loaded(stream.format("rank::world"))).passed("data")
+
+
+def test_mixup_in_the_collate_function_hides_no_shared_samples(train):
+    data = """
+        def mixed(pairs):
+            x, y = torch.utils.data.default_collate(pairs)
+            share = random.random()
+            return x.lerp(x.flip(0), share), F.one_hot(y, 3).float().lerp(F.one_hot(y.flip(0), 3).float(), share)
+        loader = DataLoader(TensorDataset(features, labels), 12, collate_fn=mixed)
+    """
+    assert train(["data"], **loaded(data)).finding("data").code == "shared_samples"

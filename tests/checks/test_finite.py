@@ -38,9 +38,31 @@ def test_step_that_grad_scaler_skips_is_no_fault(train, fused):
     assert "7 steps; GradScaler skipped 1 more" in ran.passed("finite")
 
 
-def test_run_in_which_every_step_is_skipped_is_no_pass(train):
+def test_run_in_which_every_step_is_skipped_fails(train):
     ran = train(["finite"], epochs=10**6, **SCALED | {"backward": "scaler.scale(loss * float('nan')).backward()"})
-    assert ran.unverified("finite") == "no_steps"
+    assert (ran.finding("finite").code, ran.finding("finite").step) == ("never_finite_again", 1)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        SCALED | {"backward": "scaler.scale(loss * (float('nan') if step > 4 else 1)).backward()"},
+        SCALED | {"epochs": 12, "backward": "scaler.scale(loss + (0 * loss + (step < 5)).sqrt()).backward()"},
+        {
+            "backward": "loss = loss * (float('nan') if step > 4 else 1)\nloss.backward()",
+            "update": "if loss.isfinite(): optimizer.step()",
+        },
+        {
+            "backward": (
+                "(loss * (float('nan') if step > 4 else 1)).backward()\nfor p in net.parameters(): p.grad.nan_to_num_()"
+            )
+        },
+    ],
+    ids=["the loss", "the gradient", "skipped by the script", "replaced by zero"],
+)
+def test_training_that_never_recovers_fails(train, parts):
+    finding = train(["finite"], **parts).finding("finite")
+    assert (finding.code, finding.step) == ("never_finite_again", 5)
 
 
 def test_huge_finite_gradients_and_frozen_masks_are_no_fault(train):

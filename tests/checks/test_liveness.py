@@ -122,3 +122,25 @@ def test_model_that_gets_no_gradient_in_any_step_fails(train, backward):
 
 def test_gradients_that_are_zero_only_at_first_are_no_fault(train):
     train(["replicas"], backward="(loss * (step > 3)).backward()").passed("liveness")
+
+
+def test_thread_that_dies_beside_the_training_is_a_warning(train):
+    setup = "import threading\n(uploader := threading.Thread(target=lambda: 1 / 0)).start()\nuploader.join()"
+    ran = train(["replicas"], setup=setup)
+    assert ran.passed("liveness")
+    (warning,) = ran.job.check("liveness").warnings
+    assert (warning.code, warning.location) == ("thread_raised", line_of(ran.source, "1 / 0"))
+
+
+def test_rank_that_waits_while_the_others_train_is_no_pass(train):
+    ran = train(
+        ["liveness"],
+        {"workload": {"script": "train.py", "steps": 6}},
+        wrap="model = net",
+        setup="if rank: dist.barrier()",
+    )
+    assert ran.unverified("liveness") == "rank_waits"
+
+
+def test_script_may_close_the_descriptors_that_it_does_not_know(train):
+    train(["replicas"], init="os.closerange(3, 1024)\ndist.init_process_group('gloo')").passed("replicas")

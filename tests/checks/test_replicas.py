@@ -151,3 +151,9 @@ def test_buffer_that_differs_counts_only_if_training_reads_it(train, body, is_re
         assert (finding.code, finding.step, finding.tensor) == ("buffers_differ", 1, "criterion.center")
     else:
         ran.passed("replicas")
+
+
+def test_ranks_that_hold_different_models_are_no_pass(train):
+    parts = {"wrap": "model = net\nnet[0].own = nn.Linear(1, 1 + rank)", "backward": AVERAGE}
+    assert train(["replicas"], **parts).unverified("replicas") == "other_models"
+    train([{"replicas": {"ignore": "0.own"}}], **parts).passed("replicas")

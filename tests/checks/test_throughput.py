@@ -138,3 +138,32 @@ def test_the_peak_is_that_of_the_dtype_in_use(precision, determinism, peak, run)
 def test_senseless_options_are_refused(run, options):
     with pytest.raises(UsageError, match=next(iter(options))):
         run({"checks": [{"throughput": options}]})
+
+
+LATE = "time.sleep(0.2 * (rank == 2)); "
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "time.sleep(0.2 * (rank == 2 and step % 3 > 0))",
+        LATE + "dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()",
+        LATE + "dist.monitored_barrier()",
+        LATE + "dist.gather(torch.ones(1), None if rank else [torch.ones(1)] * 4, async_op=True).get_future().wait()",
+        "time.sleep(0.035 * (rank == 2))",
+    ],
+    ids=["two steps of three", "a future", "a monitored barrier", "a gather", "under the floor"],
+)
+def test_straggler_is_named_however_the_others_wait(run, extra):
+    ran = run_script(run, steps=14, world_size=4, extra=extra)
+    assert [finding.rank for finding in ran.job.check("throughput").findings] == [2], ran
+
+
+def test_waiting_that_cannot_be_timed_is_said(run):
+    extra = LATE + "work = dist.barrier(async_op=True)\n    while not work.is_completed(): time.sleep(0.001)"
+    assert "stragglers were not judged" in run_script(run, steps=5, world_size=4, extra=extra).passed("throughput")
+
+
+def test_the_step_times_are_those_of_the_rate(run):
+    total = run_script(run, extra="time.sleep(0.02 * ((step + rank) % 2))").job.check("throughput")
+    assert 1 / statistics.mean(total.series["step_seconds"]) == pytest.approx(total.metrics["steps_per_sec"])

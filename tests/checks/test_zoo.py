@@ -71,3 +71,25 @@ def test_correct_script_passes(run, entry, more_ranks, repeat):
         assert ran.job.check("parity").status == "pass", str(ran)
     if entry["fault"]:
         assert not ran.job.check(entry["check"]).findings or entry["name"] == "vision_recipe", str(ran)
+
+
+FALSE_PASSES = {
+    "nan_for_good": ("finite", "never_finite_again"),
+    "drift_after_caught_error": ("replicas", "replicas_differ"),
+    "lazy_dataset_not_sharded": ("data", "shared_samples"),
+    "heads_in_another_order": ("replicas", "initial_weights_differ"),
+    "stuck_beside_finished_rank": ("liveness", "deadlock"),
+    "device_ids_on_cpu": ("liveness", "rank_raised"),
+    "crash_only_once": ("liveness", "rank_raised"),
+    "thread_raises": ("liveness", "rank_raised"),
+}
+
+
+@pytest.mark.parametrize("case", ["healthy", *FALSE_PASSES])
+def test_script_that_breaks_quietly_fails(run, case, tmp_path_factory):
+    workload = {"script": "train.py", "args": [case, str(tmp_path_factory.mktemp("elsewhere") / "marker")]}
+    scenario = {"workload": workload, "checks": ["replicas", "finite", "data"], "allow_unverified": True}
+    ran = run(scenario, files={"train.py": (ZOO / "false-passes/cases.py").read_text()})
+    assert ran.summary.exit_code == (case != "healthy"), str(ran)
+    if case != "healthy":
+        assert ran.finding(FALSE_PASSES[case][0]).code == FALSE_PASSES[case][1]

@@ -27,7 +27,7 @@ def test_the_readme_shows_the_real_failure(harness):
     command, _, output = shown.partition("\n")
     ended = harness(command.removeprefix("$ harness "))
     assert ended.code == 1
-    assert output in ended.out
+    assert output.replace("/home/you/distributed-harness", str(Path.cwd())) in ended.out
 
 
 def test_the_readme_s_correct_script_and_scenario_pass(harness):

@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -133,3 +135,52 @@ def test_the_schema_takes_real_scenarios_and_refuses_wrong_ones(harness):
     wrong = ["worldsize: 2", "world_size: 0", "backend: mpi", "checks: []", "checks: [all_reduce: {op: sum}]"]
     assert [text for text in wrong if scenario.is_valid(yaml.safe_load(text))] == []
     assert list(json.loads(harness("schema").out)) == ["scenario", "summary", "rank"]
+
+
+def test_results_may_not_overwrite_their_own_baseline(harness):
+    assert harness("check --checks replicas --out before train.py").code == 0
+    summary = Path("before/summary.json").read_bytes()
+    Path("alias").symlink_to("before")
+    ended = harness("check --checks replicas --baseline before --out alias train.py")
+    assert (ended.code, "would overwrite the baseline" in ended.err) == (2, True)
+    assert Path("before/summary.json").read_bytes() == summary
+
+
+def test_secrets_reach_the_script_and_no_report_or_log(harness):
+    leaking = (
+        "import os, sys\nfor c in os.environ['WANDB_API_KEY']: os.write(1, c.encode())\nraise ValueError(sys.argv)"
+    )
+    Path("leak.py").write_text(leaking)
+    arguments = (
+        "--hf-token hf_s3cretA --api_key=s3cretB db=postgres://me:s3cretC@host/x --max-tokens 4096 --tokenizer"
+        " gpt2-large"
+    )
+    ended = harness(f"check --out out --set env.WANDB_API_KEY=s3cretD leak.py {arguments}")
+    assert ended.code == 1
+    assert "'env.WANDB_API_KEY=***' leak.py --hf-token '***' '--api_key=***'" in ended.out
+    assert "--max-tokens 4096 --tokenizer gpt2-large" in ended.out
+    assert Path("out/leak/logs/rank-0.log").read_text().splitlines()[1].startswith("***Traceback")
+    written = b"".join(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+    assert b"s3cret" not in written and "s3cret" not in ended.out + ended.err
+
+
+def test_a_job_s_name_is_the_same_in_an_ascii_locale(tmp_path):
+    (tmp_path / "café.yaml").write_text("checks: [replicas]\nworkload: {steps: 2}")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for arguments in (["café.yaml", "--job", "café", "--out", "out"], ["report", "out", "--out", "merged"]):
+        subprocess.run([sys.executable, "-m", "harness", *arguments], cwd=tmp_path, env=ascii_only, check=True)
+    assert json.loads((tmp_path / "merged/café/rank-0.json").read_text(encoding="utf-8"))["job"] == "café"
+
+
+@pytest.mark.parametrize("module", ["typing", "traceback", "typer", "pydantic", "harness.runner"])
+def test_ctrl_c_during_the_imports_prints_no_traceback(module):
+    program = (
+        f"import os, signal, sys\nsignal.signal(2, signal.default_int_handler)  # a background job ignores it\n"
+        f"sys.modules.pop({module!r}, None)\nsys.addaudithook(lambda event, args: event == 'import' and"
+        f" args[0] == {module!r} and os.kill(os.getpid(), 2))\nfrom harness.cli import main\nsys.exit(main(['check',"
+        " 'examples/train.py']))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.replace("harness: interrupted\n", "")) == (130, "")

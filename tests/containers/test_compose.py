@@ -6,6 +6,7 @@ import secrets
 import shutil
 import subprocess
 
+import precious_project
 import pytest
 from engine import ROOT
 from training_script import script
@@ -62,3 +63,11 @@ def test_only_the_cuda_service_asks_for_gpus_and_memlock(compose):
     assert cuda["ulimits"] == {"memlock": -1}
     assert cuda["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert not {"ulimits", "deploy"} & cpu.keys()
+
+
+def test_the_service_keeps_a_script_from_the_user_s_files(compose, clone):
+    precious_project.make(clone / "project", OWNER)
+    before = precious_project.contents(clone / "project")
+    done = compose("run", "--rm", "-T", "--workdir", "/work/project", "harness", "check", "--out", "../out", "train.py")
+    assert (done.returncode, "Landlock protected /work/project" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert precious_project.contents(clone / "project") == before

@@ -113,3 +113,36 @@ def test_a_wrong_matrix_is_refused(parts, tmp_path, text):
     (tmp_path / "matrix.json").write_text(text)
     with pytest.raises(UsageError, match="Make it with: harness list"):
         merge([write(parts, job())], expect=tmp_path / "matrix.json", out=tmp_path / "merged")
+
+
+def test_a_failed_run_counts_without_its_summary(parts, merged):
+    write(parts / "good", job("a"))
+    write(parts / "bad", job("b", failing()))
+    (parts / "bad/summary.json").unlink()
+    summary = merged()
+    assert (statuses(summary), summary.exit_code) == ({"a": "pass", "b": "fail"}, 1)
+    assert summary.jobs[0].check("replicas").findings
+
+
+def test_a_run_that_was_killed_gives_the_jobs_that_finished(parts, merged):
+    write(parts, job("a"))
+    (parts / "summary.json").rename(parts / "harness-unfinished.txt")
+    summary = merged()
+    assert (statuses(summary), summary.exit_code, "did not finish" in summary.message) == ({"a": "pass"}, 4, True)
+
+
+def test_a_run_behind_a_link_counts_once_and_a_broken_link_is_no_pass(parts, merged, tmp_path):
+    write(parts / "good", job("a"))
+    write(tmp_path / "elsewhere", job("b", failing()))
+    for name, target in (("bad", tmp_path / "elsewhere"), ("latest", "good"), ("up", tmp_path)):
+        (parts / name).symlink_to(target)
+    assert statuses(merged()) == {"a": "pass", "b": "fail"}
+    shutil.rmtree(tmp_path / "elsewhere")
+    assert merged().exit_code == 4
+
+
+def test_a_rank_s_failure_counts_under_a_passing_summary(parts, merged, tmp_path):
+    write(parts, job("a"))
+    write(tmp_path / "other", job("a", failing()))
+    shutil.copy(tmp_path / "other/a/rank-1.json", parts / "a")
+    assert (statuses(merged()), merged().exit_code) == ({"a": "fail"}, 1)

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from training_script import script
@@ -45,21 +44,6 @@ def test_sees_what_torchrun_gives_and_its_own_files(train):
 def test_module_workload(run):
     files = {"package/__init__.py": "", "package/sizes.py": "", "package/train.py": script(setup="from . import sizes")}
     run({"workload": {"module": "package.train"}, "checks": ["replicas"]}, files=files).passed("replicas")
-
-
-def test_user_s_files_are_left_as_they_were(train):
-    files = {"small.txt": "mine", "large.pt": "x" * 2_000_000, "large.log": "y" * 2_000_000}
-    setup = """
-        assert open("small.txt").read() == "mine" and not os.path.exists("new.txt")
-        dist.barrier()
-        if rank == 0:
-            for name in ("small.txt", "new.txt", "large.log"):
-                open(name, "a").write("changed")
-            torch.save({}, "large.pt")
-    """
-    train(["repeatable"], setup=setup, files=files).passed("repeatable")
-    assert {name: Path(name).read_text() for name in files} == files
-    assert not Path("new.txt").exists()
 
 
 def test_step_limit_does_not_run_finally_blocks(train, tmp_path):

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.checks.training import group_ranks_by
 from harness.evidence.run import RankEvidence
@@ -71,9 +71,7 @@ def _in_epoch(steps: dict[int, list[tuple[int, Batch]]]) -> Overlap | None:
                     clashes[earlier.rank, rank].append((earlier, sighting))
     verdicts = {pair: _same_data(sightings) for pair, sightings in clashes.items()}
     certain = any(verdicts.values())
-    repeats = [
-        clash for pair, same in verdicts.items() if (same if certain else same is None) for clash in clashes[pair]
-    ]
+    repeats = [clash for pair, same in verdicts.items() if same == certain for clash in clashes[pair]]
     if not repeats:
         return None
     earlier, later = min(repeats, key=lambda clash: clash[1].step)
@@ -84,22 +82,11 @@ def _in_epoch(steps: dict[int, list[tuple[int, Batch]]]) -> Overlap | None:
     return Overlap(later.step, sorted(involved), len(repeats), seen, identical, certain)
 
 
-def _same_data(clashes: list[tuple[_Sighting, _Sighting]]) -> bool | None:
-    """Whether two ranks' equal indices mean equal samples; None if that cannot be told."""
+def _same_data(clashes: list[tuple[_Sighting, _Sighting]]) -> bool:
+    """Whether two ranks' equal indices gave equal samples. If not, augmentation may still hide that they are."""
     rows = [(one.digest(one.batch.rows), other.digest(other.batch.rows)) for one, other in clashes]
     known = [pair for pair in rows if None not in pair]
-    if known and all(one == other for one, other in known):
-        return True
-    one, other = (sighting.batch.fingerprint for sighting in clashes[0])
-    if one is None or one != other:
-        return False
-    if not known:
-        return True
-    # Augmentation changes a sample, and leaves its label alone.
-    labels = [(one.digest(one.batch.labels), other.digest(other.batch.labels)) for one, other in clashes]
-    if any(one != other for one, other in labels):
-        return False
-    return True if len(set(labels)) > 1 else None
+    return bool(known) and all(one == other for one, other in known)
 
 
 def by_contents(ranks: Sequence[RankEvidence]) -> Overlap | None:
@@ -107,6 +94,22 @@ def by_contents(ranks: Sequence[RankEvidence]) -> Overlap | None:
     rows = {rank.rank: _varying([_rows(step) for step in rank.steps[:count]]) for rank in ranks}
     # A sampler's indices are better evidence than statistics.
     return _identical(rows, count) or (None if uses_indices(ranks) else _improbable(rows, count))
+
+
+def by_labels(ranks: Sequence[RankEvidence]) -> Overlap | None:
+    """Without indices, the same labels in the same order are all that shows an augmented stream to be shared."""
+    steps = [step[Samples] for rank in ranks for step in rank.steps]
+    if 0 < sum(len(one.rows) for one in steps) < sum(len(batch.rows) for one in steps for batch in one.batches):
+        return None  # each rank takes its slice of the batch
+    count = min(len(rank.steps) for rank in ranks)
+    labels = {
+        rank.rank: [[label for batch in step[Samples].batches for label in batch.labels] for step in rank.steps[:count]]
+        for rank in ranks
+    }
+    varied = {rank: [step if len(set(step)) > 1 else [] for step in own] for rank, own in labels.items()}
+    changes = all(len(set(map(tuple, own))) > 2 for own in varied.values())
+    overlap = _identical(varied, count) if changes else None
+    return replace(overlap, certain=False) if overlap else None
 
 
 def _rows(step: Step) -> list[int]:

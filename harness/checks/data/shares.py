@@ -18,6 +18,11 @@ def share_sketch(rank: RankEvidence) -> list[int]:
     return rank[EpochShare].sketches.get(EpochShare.key(first.fingerprint, first.size), []) if first else []
 
 
+def sketches_indices(rank: RankEvidence) -> bool:
+    sketches = rank[EpochShare]
+    return any(sketches.sketches[key] is share_sketch(rank) for key in sketches.of_indices)
+
+
 def overlapping_shares(ranks: Sequence[RankEvidence]) -> list[Finding]:
     sketches = {rank.rank: sketch for rank in ranks if (sketch := share_sketch(rank))}
     ceiling = min((sketch[-1] for sketch in sketches.values()), default=0)  # below it, each sketch is complete

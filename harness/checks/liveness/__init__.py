@@ -3,8 +3,10 @@
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped
 from harness.checks.liveness.blame import explain
+from harness.checks.liveness.whereabouts import doing
+from harness.errors import Unverified
 from harness.evidence.run import Run
-from harness.evidence.training import Gradients, Weights
+from harness.evidence.training import Gradients, Layout, Weights
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
@@ -32,12 +34,45 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
         runs.get(run.spec)  # raises if it could not start
         if finding := _no_training(run):
             return failed([finding])
+        _require_all_trained(run)
     parked = [len(rank.steps) for run in counted for rank in run.ranks if rank.ended and rank.ended.how == "parked"]
     unseen = f"; what follows step {max(parked)} went unseen" if parked and job.is_script else ""
     ranks = wording.count(job.world_size, "rank")
     return passed(
-        f"{ranks} ran to the end in {wording.count(len(counted), 'run')}{unseen}", metrics={"runs": len(counted)}
+        f"{ranks} ran to the end in {wording.count(len(counted), 'run')}{unseen}",
+        metrics={"runs": len(counted)},
+        findings=_dead_threads(counted),
     )
+
+
+def _require_all_trained(run: Run) -> None:
+    """A rank that waits for those at the step limit might have been released later, or never."""
+    most = max(len(rank.steps) for rank in run.ranks)
+    for rank in run.ranks:
+        if not rank.gone and 2 * len(rank.steps) < most - 2 and not (rank.steps and rank[Layout].ddp_join):
+            message = (
+                f"after {wording.count(len(rank.steps), 'step')}, {doing([rank])}, and waited there while others took"
+                f" {most}"
+            )
+            raise Unverified(
+                "rank_waits", message, "If it waits for the end of their training, raise --steps to reach that."
+            )
+
+
+def _dead_threads(runs: list[Run]) -> list[Finding]:
+    for rank in (rank for run in runs for rank in run.ranks):
+        for died in rank.dead_threads:
+            finding = Finding(
+                code="thread_raised",
+                severity="warning",
+                message=f"a thread of rank {rank.rank} died, and training went on: {died.message}",
+                rank=rank.rank,
+                location=died.position.location,
+                stack=died.position.stack,
+                hint="Whatever that thread was to do, such as logging or saving, is no longer done.",
+            )
+            return [finding]
+    return []
 
 
 def _no_training(run: Run) -> Finding | None:

@@ -10,6 +10,9 @@ from harness.evidence.spec import Training
 from harness.results.verdict import Finding
 
 _PLACES_TOLD = 3
+_ONLY_ONCE = (
+    "A second try got further. Look for a race between the ranks, or for a file that the first try left behind."
+)
 
 
 def explain(run: Run) -> list[Finding]:
@@ -74,7 +77,8 @@ def _failures(run: Run, failed: list[RankEvidence]) -> list[Finding]:
         everyone = len(ranks) == len(run.ranks) > 1
         who = "every rank" if everyone else wording.ranks(rank.rank for rank in ranks)
         fate = fate.replace("was killed", "were killed") if len(ranks) > 1 and not everyone else fate
-        findings.append(_finding(run, code, f"{_after(run, first)}{who} {fate}", ranks, _failure_hint(first)))
+        hint = _ONLY_ONCE if run.crashed_only_once else _failure_hint(first)
+        findings.append(_finding(run, code, f"{_after(run, first)}{who} {fate}", ranks, hint))
     return findings
 
 
@@ -143,6 +147,9 @@ def _mismatch(run: Run) -> Finding:
         strayed = odd or (callers if len(groups) > 1 else [])
         if left:
             hint = "Does it stop on a condition that only it can see? Broadcast the decision, so that all ranks stop."
+    if any(map(where.is_parked, run.ranks)) and run.outcome == "deadlocked":
+        strayed = [rank for rank in run.ranks if not rank.gone]
+        hint = "The others trained on without that call. Every rank must call the wrapped model equally often."
     if left and 2 * len(left) <= len(run.ranks):
         rest = _places(run, [], leaving_out=left)
         message = f"{_after(run, left[0])}{wording.ranks(rank.rank for rank in left)} ended while {rest}"

@@ -98,7 +98,12 @@ def _weigh_up(copies: Conclusion, joined: Conclusion) -> Conclusion:
             copies.obstacle = _summed_loss(joined.obstacle)
         return copies
     if copies.failure:
-        if joined.failure and (joined.failure.step or 0) > (copies.failure.step or 0):
+        matched = [step.number for step in joined.steps if not step.mismatches]
+        if (
+            joined.failure
+            and copies.failure.step in matched
+            and (joined.failure.step or 0) > (copies.failure.step or 0)
+        ):
             return joined
         if joined.obstacle and copies.mismatch and causes.is_scaled_by(copies.mismatch, shares) and copies.may_sum:
             copies.failure, copies.obstacle = None, _summed_loss(joined.obstacle)

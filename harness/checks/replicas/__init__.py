@@ -12,7 +12,15 @@ from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
 from harness.checks.replicas import untrained
 from harness.checks.replicas.causes import cause
-from harness.checks.training import group_ranks_by, minority, model_signature, observe, require_training, tensors_of
+from harness.checks.training import (
+    data_ranks,
+    group_ranks_by,
+    minority,
+    model_signature,
+    observe,
+    require_training,
+    tensors_of,
+)
 from harness.evidence.instruments import RecordUntrainedModels
 from harness.evidence.run import RankEvidence as RankEvidence
 from harness.evidence.run import Run
@@ -59,6 +67,16 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     if state.obstacle:
         raise state.obstacle
     compared = {name for shared in cohorts.values() for name in shared}
+    infos = [tensors_of(rank) for rank in run.ranks]
+    whole_tensors = {name for held in infos for name, info in held.items() if not info.sharded}
+    is_split = job.model_parallel_size > 1 or len(data_ranks(run)) < job.world_size
+    if (alone := sorted(whole_tensors - compared - ignored)) and not is_split:
+        message = f"the ranks hold different models, so {wording.listing(alone)} had no replica to be compared with"
+        hint = (
+            "If they are parts of one model, set model_parallel_size. If they are a rank's own, list them under"
+            " `ignore`."
+        )
+        return unverified("other_models", message, hint)
     if not compared:
         if ignored:
             return unverified("all_ignored", "`ignore` leaves no replicated parameter", "Narrow its patterns.")
@@ -92,7 +110,8 @@ def _cohorts(run: Run, ignored: set[str], model_parallel_size: int) -> Cohorts:
     initial = [
         {name: digest for step in rank.steps for name, digest in step[Weights].initial.items()} for rank in run.ranks
     ]
-    models = [model_signature(rank) for rank in run.ranks]
+    # DistributedDataParallel promises replicas, whatever else a rank holds.
+    models = [0 if rank.steps and rank[Layout].ddp else model_signature(rank) for rank in run.ranks]
     for rank, held in enumerate(infos):
         for name, info in held.items():
             if name not in ignored:

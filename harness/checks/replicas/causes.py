@@ -13,6 +13,11 @@ def cause(ranks: Sequence[RankEvidence], number: int, names: list[str]) -> str:
     is_new = number > 1 and any(name in rank.steps[number - 1][Weights].initial for rank in ranks for name in names)
     starts = {rank.steps[max(number, 1) - 1][Weights].initial.get(names[0]) for rank in ranks}
     if (is_new or not number) and len(starts) > 1:
+        if ranks[0][Layout].ddp and len({tuple(rank.steps[0][Weights].new) for rank in ranks}) > 1:
+            return (
+                "The ranks register their parameters in different orders, and DistributedDataParallel pairs them by "
+                "position.\nBuild the model in one order on every rank: sort any set of names that it iterates over."
+            )
         return (
             "They were initialised differently. Seed every rank alike before building the model, or broadcast "
             "rank 0's weights.\nIf they are meant to differ, list them under `ignore`; "

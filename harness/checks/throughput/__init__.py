@@ -6,7 +6,7 @@ from pydantic import Field
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
-from harness.checks.rates import RateOptions
+from harness.checks.rates import RateOptions, cpu_wait
 from harness.checks.throughput import flops, stragglers
 from harness.checks.timing import WARMUP_STEPS, compute_seconds, duration, figure, percentile, timed_steps
 from harness.checks.training import data_ranks, observe, require_training
@@ -51,10 +51,14 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
     # The ranks of a model-parallel group share their samples, and so the arithmetic for them.
     own_flops = per_sample and per_sample * len(data_ranks(run)) / job.world_size
     by_rank = [_of_rank(*facts, own_flops) for facts in zip(run.ranks, timed, peaks, strict=True)]
-    step_seconds = [max(step[Timing].seconds for step in steps) for steps in zip(*timed, strict=False)]
+    # Of the slowest rank. Each step's longest time would count the ranks' jitter against each other twice.
+    step_seconds = max(
+        ([step[Timing].seconds for step in steps] for steps in timed), key=lambda own: sum(own) / len(own)
+    )
     total = _in_total(run, by_rank, step_seconds)
 
-    rule = stragglers.Rule(options.straggler_ratio, options.straggler_seconds, options.straggler_steps)
+    lasting_seconds = options.straggler_seconds / (1 if "straggler_seconds" in options.model_fields_set else 10)
+    rule = stragglers.Rule(options.straggler_ratio, options.straggler_seconds, options.straggler_steps, lasting_seconds)
     findings, remark = stragglers.examine(job, runs, run, rule)
     findings += [
         _shortfall(name, total[name], floor) for name, floor in floors.items() if total.get(name, floor) < floor
@@ -66,7 +70,7 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
         judgement = unverified("not_measured", f"{what} is unknown, so min_{unknown[0]} was not checked", hint)
     else:
         judgement = passed("; ".join(filter(None, [*_coverage(total, timed[0]), remark or _slowest(by_rank)])))
-    judgement.metrics, judgement.series = total, {"step_seconds": step_seconds}
+    judgement.metrics, judgement.series = total | cpu_wait(run), {"step_seconds": step_seconds}
     judgement.rank_metrics = {
         rank: {f"device/{name}": value for name, value in own.items()} for rank, own in enumerate(by_rank)
     }

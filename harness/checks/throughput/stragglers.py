@@ -2,19 +2,23 @@
 
 import statistics
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import compress, groupby
 
+from harness import wording
 from harness.checks.base import Runs
-from harness.checks.timing import compute_seconds, duration
+from harness.checks.timing import WARMUP_STEPS, compute_seconds, duration
 from harness.checks.training import training
 from harness.evidence.instruments import InjectFaults, RecordTiming
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
+from harness.evidence.training import Timing
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 
-_BEYOND_CHANCE = 3  # a spell of this many times the rule's steps needs no second run
+_BEYOND_CHANCE = 3  # a streak of this many times the rule's steps needs no second run
 _WORTH_A_MENTION = 1.5
+_FAR_SLOWER = 5
+_NEARLY_ALL = 0.8
 _HINT = (
     "Look for work that only this rank does (logging, checkpoints, larger samples), then at its disk and device.\n"
     "If it is meant to be slower, raise the throughput check's straggler_ratio."
@@ -26,55 +30,70 @@ class Rule:
     ratio: float
     seconds: float
     steps: int
+    lasting_seconds: float  # the floor for a rank that is far slower in nearly every step
 
     def is_slow(self, own: float, usual: float) -> bool:
         return own > max(usual * self.ratio, usual + self.seconds)
 
+    def is_far_slower(self, own: float, usual: float) -> bool:
+        return own > max(usual * max(self.ratio, _FAR_SLOWER), usual + self.lasting_seconds)
+
 
 @dataclass(frozen=True)
-class Spell:
-    """Steps in a row in which one rank was slow."""
+class SlowSteps:
+    """Steps in which one rank was slow: those of a streak, or most of the run's."""
 
     rank: int
     first: int
     last: int
-    length: int  # without the earlier steps that `first` may reach back to
+    count: int  # without the earlier steps that `first` may reach back to
     own: float
     usual: float
     to_the_end: bool
+    is_streak: bool = True
+    is_under_floor: bool = False
 
     @property
     def steps(self) -> str:
-        return f"step {self.first}" if self.first == self.last else f"steps {self.first} to {self.last}"
+        span = f"step {self.first}" if self.first == self.last else f"steps {self.first} to {self.last}"
+        return span if self.is_streak else f"{self.count} of the {span}"
 
 
 def examine(job: Job, runs: Runs, run: Run, rule: Rule) -> tuple[list[Finding], str]:
-    """The stragglers, and else a remark on a suspect that was not one."""
-    suspects = [spell for spell in spells(run, rule) if spell.length >= rule.steps or spell.to_the_end]
+    """The stragglers, and else a remark on a suspect that was not one, or on why none could be told."""
+    if unseen := [
+        rank.rank for rank in run.ranks if 2 * sum(step[Timing].hidden_waits for step in rank.steps) > len(rank.steps)
+    ]:
+        return [], f"stragglers were not judged, since the waiting of {wording.ranks(unseen)} could not be timed"
+    suspects = [slow for slow in slow_steps(run, rule) if slow.count >= rule.steps or slow.to_the_end]
     if not suspects:
         return [], ""
-    if any(spell.length >= _BEYOND_CHANCE * rule.steps for spell in suspects):
-        guilty = {spell.rank for spell in suspects if spell.length >= _BEYOND_CHANCE * rule.steps}
-    else:
-        guilty = _slow_again(job, runs, rule)
-    earliest: dict[int, Spell] = {}
-    for spell in sorted(suspects, key=lambda spell: (spell.first, -spell.own)):
-        if spell.rank in guilty:
-            earliest.setdefault(spell.rank, spell)
+    certain = {slow.rank for slow in suspects if slow.count >= _BEYOND_CHANCE * rule.steps and not slow.is_under_floor}
+    guilty = certain or _slow_again(job, runs, rule)
+    earliest: dict[int, SlowSteps] = {}
+    for slow in sorted(suspects, key=lambda slow: (slow.first, -slow.count, -slow.own)):
+        if slow.rank in guilty:
+            earliest.setdefault(slow.rank, slow)
     remark = f"rank {suspects[0].rank} was slow at {suspects[0].steps}, which a second run did not confirm"
     return list(map(_finding, earliest.values())), remark
 
 
-def spells(run: Run, rule: Rule) -> list[Spell]:
+def slow_steps(run: Run, rule: Rule) -> list[SlowSteps]:
     times = [list(map(compute_seconds, rank.steps)) for rank in run.ranks]
     usual = [
         statistics.median_low(own[index] for own in times if index < len(own)) for index in range(max(map(len, times)))
     ]
     found = []
     for rank, own in enumerate(times):
-        for is_slow, group in groupby(enumerate(map(rule.is_slow, own, usual)), key=lambda pair: pair[1]):
+        slow = list(map(rule.is_slow, own, usual))
+        for is_slow, group in groupby(range(len(own)), key=slow.__getitem__):
             if is_slow:
-                found.append(_spell(rank, [index for index, _ in group], own, usual))
+                found.append(_summarize(rank, list(group), own, usual))
+        if sum(slow) > rule.steps and 2 * sum(slow) >= len(own):
+            found.append(_summarize(rank, list(compress(range(len(own)), slow)), own, usual))
+        lasting = list(compress(range(len(own)), map(rule.is_far_slower, own, usual)))
+        if 2 * sum(slow) < len(own) and len(lasting) >= max(rule.steps + 1, _NEARLY_ALL * (len(own) - WARMUP_STEPS)):
+            found.append(replace(_summarize(rank, lasting, own, usual), is_under_floor=True))
     return found
 
 
@@ -86,38 +105,41 @@ def mention(compute_times: list[float]) -> str:
     return f"rank {compute_times.index(most)} is the slowest, computing {duration(most)} against {duration(usual)}"
 
 
-def _spell(rank: int, indices: list[int], own: list[float], usual: list[float]) -> Spell:
+def _summarize(rank: int, indices: list[int], own: list[float], usual: list[float]) -> SlowSteps:
     slow, normal = (statistics.median(times[index] for index in indices) for times in (own, usual))
     start = indices[0]
     # Warm-up steps are long on every rank, so the same delay may not have reached the ratio there.
     while start and own[start - 1] - usual[start - 1] > (slow - normal) / 2:
         start -= 1
-    return Spell(rank, start + 1, indices[-1] + 1, len(indices), slow, normal, indices[-1] == len(own) - 1)
+    is_streak = indices[-1] - indices[0] < len(indices)
+    return SlowSteps(
+        rank, start + 1, indices[-1] + 1, len(indices), slow, normal, indices[-1] == len(own) - 1, is_streak
+    )
 
 
 def _slow_again(job: Job, runs: Runs, rule: Rule) -> set[int]:
-    """A short spell may be a busy machine, or a checkpoint at the last step. A second, longer run tells."""
+    """A short streak may be a busy machine, or a checkpoint at the last step. A second, longer run tells."""
     longer = replace(job.workload, steps=job.workload.steps + rule.steps)
     faults = InjectFaults(faults=[fault for fault in job.faults if fault.kind == "slow"])
     program = training(job, runs.setting, longer).with_instruments(RecordTiming(), faults)
     run = runs.get(RunSpec(name="straggler", world_size=job.world_size, program=program, counts_for_liveness=False))
     # A script that ends by itself cannot be made to go on, so there two steps have to do.
-    return {spell.rank for spell in spells(run, rule) if spell.length >= rule.steps or _last_two(spell, longer.steps)}
+    return {slow.rank for slow in slow_steps(run, rule) if slow.count >= rule.steps or _last_two(slow, longer.steps)}
 
 
-def _last_two(spell: Spell, limit: int) -> bool:
-    return spell.to_the_end and spell.last < limit and spell.length >= 2
+def _last_two(slow: SlowSteps, limit: int) -> bool:
+    return slow.to_the_end and slow.last < limit and slow.count >= 2
 
 
-def _finding(spell: Spell) -> Finding:
+def _finding(slow: SlowSteps) -> Finding:
     return Finding(
         code="straggler",
-        message=f"rank {spell.rank} holds the others up in {spell.steps}: it computes for "
-        f"{duration(spell.own)} a step, and they for {duration(spell.usual)}",
-        rank=spell.rank,
-        ranks=[spell.rank],
-        step=spell.first,
-        expected=spell.usual,
-        actual=spell.own,
+        message=f"rank {slow.rank} holds the others up in {slow.steps}: it computes for "
+        f"{duration(slow.own)} a step, and they for {duration(slow.usual)}",
+        rank=slow.rank,
+        ranks=[slow.rank],
+        step=slow.first,
+        expected=slow.usual,
+        actual=slow.own,
         hint=_HINT,
     )

@@ -134,8 +134,5 @@ class ModuleHooks:
         self._keep_loss(roots)
 
     def _add_loss(self, roots: list[Tensor]) -> None:
-        step = self._observer.step
-        step.backward_passes += 1
-        for root in roots:
-            if (part := tensors.local(root)).numel() == 1 and part.is_floating_point():
-                step.loss = (step.loss or 0.0) + float(part)
+        losses = [float(part) for part in map(tensors.local, roots) if part.numel() == 1 and part.is_floating_point()]
+        self._observer.note_backward(sum(losses) if losses else None)

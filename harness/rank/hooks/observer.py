@@ -1,5 +1,6 @@
 """Installs a run's instruments, passes events to them, sends each step's evidence, and parks at the step limit."""
 
+import math
 import os
 import pkgutil
 import threading
@@ -25,6 +26,7 @@ from harness.rank.hooks.boundary import Boundary
 from harness.rank.hooks.events import Forward, Listener
 
 _MOST_SKIPPED_IN_A_ROW = 100  # GradScaler has by then halved its scale to nothing
+_MOST_NONFINITE_IN_A_ROW = 1000  # backward passes, of a script that itself skips such steps
 _MOST_FORWARDS = 4096  # between two steps; a long evaluation may keep gradients on
 _KEPT_FOR_NEXT_STEP = 8  # a GAN runs its generator before the discriminator's step, and trains it after
 
@@ -52,6 +54,7 @@ class Observer:
         self.new_parameters: dict[str, Tensor] = {}
         self.activity = 0  # grows while the script makes progress
         self.threads = {threading.get_ident()}  # those that train
+        self.training_thread: int | None = None  # the one that last ran a backward pass
         self.has_stepped = False
         self.last_step = program.steps
 
@@ -123,6 +126,18 @@ class Observer:
             self._step_begun = True
             self.boundary.own(self._begin_step)()
 
+    def note_backward(self, loss: float | None) -> None:
+        overview, self.training_thread = self.overview, threading.get_ident()
+        self.step.backward_passes += 1
+        overview.passes_since_step += 1
+        if loss is not None:
+            self.step.loss = (self.step.loss or 0.0) + loss
+            overview.nonfinite_losses = 0 if math.isfinite(loss) else overview.nonfinite_losses + 1
+        if overview.passes_since_step > 1:  # the script may never step again
+            self.send_overview()
+        if overview.nonfinite_losses >= _MOST_NONFINITE_IN_A_ROW:
+            self.park()
+
     def before_step(self, optimizer: Optimizer) -> None:
         self.threads.add(threading.get_ident())
         parameters = optimizers.parameters_of(optimizer)
@@ -139,6 +154,7 @@ class Observer:
         self.emit("after_step", optimizer)
         step.records = by_kind(*(record for listener in self._listeners for record in listener.step_records()))
         self.optimized, self.new_parameters, self.has_stepped = {}, {}, True
+        self.overview.passes_since_step = self.overview.skipped_since_step = self.overview.nonfinite_losses = 0
         self.forwards = [forward for forward in self.forwards[-_KEPT_FOR_NEXT_STEP:] if not forward.reached]
         self.send_overview()
         self.channel.send(step)
@@ -150,6 +166,7 @@ class Observer:
         self.step.skipped += 1
         self.step.loss = None
         self.overview.skipped_steps += 1
+        self.overview.skipped_since_step += 1
         self.emit("on_step_skipped")
         if self.step.skipped >= _MOST_SKIPPED_IN_A_ROW:
             self.park()

@@ -48,7 +48,8 @@ class CudaMapper(Listener[CudaOnCpu]):
 
 def _install(on_use: Callable[[], None]) -> None:
     """`on_use` is called whenever something is mapped."""
-    _Devices(on_use).__enter__()  # type: ignore[no-untyped-call]
+    devices = _Devices(on_use)
+    devices.__enter__()  # type: ignore[no-untyped-call]
     allow_sync_batch_norm_on_cpu(on_use)
 
     def answer_for_the_script(answer: Function) -> Function:
@@ -84,7 +85,12 @@ def _install(on_use: Callable[[], None]) -> None:
     for name in ("init_process_group", "new_group", "barrier"):
         wrap((dist, distributed_c10d), name, on_gloo)
     wrap((device_mesh, dist), "init_device_mesh", on_gloo)
-    wrap(DistributedDataParallel, "__init__", on_gloo)
+
+    def wrap_model(original: Function, *args: Any, **kwargs: Any) -> Any:
+        # With a model that was never moved to a GPU, `device_ids` fails on real GPUs too.
+        return on_gloo(original, *args, **kwargs) if devices.has_placed else original(*args, **kwargs)
+
+    wrap(DistributedDataParallel, "__init__", wrap_model)
     wrap(torch, "load", on_gloo)
     wrap(nn.Module, "cuda", lambda _, module, *args, **kwargs: module.to("cuda"))
 
@@ -118,6 +124,7 @@ class _Devices(TorchFunctionMode):
     def __init__(self, on_use: Callable[[], None]) -> None:
         super().__init__()
         self._on_use, self._parse_to = on_use, torch_compat.parse_to.value
+        self.has_placed = False
         torch.cuda.Event = _Event  # type: ignore[assignment, misc]
 
     def __torch_function__(self, func: Function, types: object, args: Any = (), kwargs: Any = None) -> Any:
@@ -135,6 +142,7 @@ class _Devices(TorchFunctionMode):
         else:
             return func(*args, **kwargs)
         if not torch.compiler.is_compiling():
+            self.has_placed |= func is not torch.device
             self._on_use()
         return func(*args, **kwargs)
 

@@ -14,11 +14,12 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 from harness.evidence.instruments import RecordEpochShare
 from harness.evidence.record import Kind
 from harness.evidence.training import EpochShare
-from harness.rank import datasets, tensors
+from harness.rank import datasets, rows, tensors
 from harness.rank.hooks.events import Epoch, Listener
 
 _SKETCH_SIZE = 256
 _MOST_ITEMS = 2_000_000
+_MOST_INDICES = 20_000_000
 _MOST_BYTES = 256 << 20
 _DISTINCT = 0.99  # items with less variety could be equal by chance
 _PLAIN = (str, bytes, int, float, os.PathLike, np.generic)
@@ -36,20 +37,24 @@ class EpochShareRecorder(Listener[RecordEpochShare]):
         if torch.is_grad_enabled() and not self.observer.has_stepped:
             key = EpochShare.key(datasets.fingerprint(dataset), datasets.length(dataset))
             if not self._record.sketches.get(key):
-                self._record.sketches[key] = _sketch(dataset, epoch.loader.batch_sampler)
+                self._sketch(key, dataset, _share(epoch.loader.batch_sampler))
 
     def run_records(self, is_end: bool) -> Iterator[Kind]:
         yield self._record
 
-
-def _sketch(dataset: object, batch_sampler: object) -> list[int]:
-    """The smallest digests of the share's samples, so that ranks pick the same ones. Empty if that cannot be told."""
-    share = _share(batch_sampler)
-    items = _items(dataset) if share is not None else None
-    if share is None or items is None or len(_distinct(items)) < _DISTINCT * len(items):
-        return []
-    indices = np.fromiter(share, np.int64)
-    return [int(digest) for digest in _distinct(items[indices[indices < len(items)]])[:_SKETCH_SIZE]]
+    def _sketch(self, key: str, dataset: object, share: Iterable[int] | None) -> None:
+        """The smallest digests of the share's samples, so that ranks pick the same ones."""
+        if share is None or (datasets.length(dataset) or 0) > _MOST_INDICES:
+            return
+        indices, items = np.fromiter(share, np.int64), _items(dataset)
+        if items is None:
+            self._record.of_indices.append(key)
+            digests = rows.mixed(indices.astype(np.float64))
+        elif len(_distinct(items)) >= _DISTINCT * len(items):
+            digests = items[indices[indices < len(items)]]
+        else:
+            return
+        self._record.sketches[key] = [int(digest) for digest in _distinct(digests)[:_SKETCH_SIZE]]
 
 
 def _distinct(digests: Digests) -> Digests:
@@ -84,9 +89,9 @@ def _items(dataset: Any) -> Digests | None:
         return None
     items = np.full(len(dataset), datasets.fingerprint([b"", *settings]) or 0, np.uint64)
     for column in columns:
-        if (rows := _rows(column)) is None:
+        if (each := _rows(column)) is None:
             return None
-        items = np.fromiter(map(xxhash.xxh3_64_intdigest, rows, map(int, items)), np.uint64, len(items))
+        items = np.fromiter(map(xxhash.xxh3_64_intdigest, each, map(int, items)), np.uint64, len(items))
     return items
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import distributed_c10d
 
 from harness import torch_compat
 from harness.evidence.instruments import RecordFlops, RecordTiming
@@ -36,14 +37,25 @@ class TimingRecorder(Listener[RecordTiming]):
         torch_compat.rebuild_buckets,
         torch_compat.async_tensor,
         torch_compat.engine,
+        torch_compat.future,
     )
 
     def install(self) -> None:
         self._started: _Reading | None = None
         self._waiting = 0.0
+        self._waited = self._polled = False
         self._computed: tuple[float, float] | None = None  # when a backward pass had done its arithmetic
         timed = torch.compiler.disable(self._wait)
-        wrap(dist.Work, "wait", timed)
+        for owner, name in (
+            (dist.Work, "wait"),
+            (torch_compat.future.value, "wait"),
+            (dist.Store, "wait"),
+            (dist.Store, "get"),
+        ):
+            wrap(owner, name, timed)
+        wrap((dist, distributed_c10d), "monitored_barrier", timed)
+        wrap(dist.Work, "is_completed", self._poll)
+        wrap(torch_compat.future.value, "done", self._poll)
         # These wait in C++: for DDP's buffers and buckets, and for a DTensor's collectives.
         wrap_private(torch_compat.broadcast_buffers, timed)
         wrap_private(torch_compat.rebuild_buckets, timed)
@@ -72,9 +84,24 @@ class TimingRecorder(Listener[RecordTiming]):
             seconds = max(0.0, now.script - then.script)
             waiting = self._waiting + now.queued - then.queued  # a rank that waits for a core is not a slow one
             yield Timing(
-                seconds=seconds, waiting_seconds=min(seconds, waiting), observer_seconds=now.harness - then.harness
+                seconds=seconds,
+                waiting_seconds=min(seconds, waiting),
+                observer_seconds=now.harness - then.harness,
+                hidden_waits=self._has_hidden_waits(),
             )
         self._started, self._waiting = now, 0.0
+        self._waited = self._polled = False
+
+    def _has_hidden_waits(self) -> bool:
+        step = self.observer.step
+        if self.observer.assignment.setting.backend == "nccl":  # whose calls return at once
+            return not step.ddp_synced
+        return self._polled or (step.collectives > 0 and not (self._waited or step.ddp_synced))
+
+    def _poll(self, is_done: Function, *args: Any) -> Any:
+        done = is_done(*args)
+        self._polled |= not done
+        return done
 
     def _read(self) -> _Reading:
         boundary = self.observer.boundary
@@ -82,7 +109,7 @@ class TimingRecorder(Listener[RecordTiming]):
         return _Reading(time.perf_counter() - own, boundary.seconds_queued() - own_queued, own)
 
     def _wait(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        since, waiting = self._read().running, self._waiting
+        since, waiting, self._waited = self._read().running, self._waiting, True
         try:
             return original(*args, **kwargs)
         finally:
