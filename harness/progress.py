@@ -12,6 +12,9 @@ class Progress:
     def check_started(self, name: str) -> None:
         pass
 
+    def run_started(self, name: str) -> None:
+        """The ranks of one of the job's runs are about to start."""
+
     def stepped(self, step: int) -> None:
         """A rank took this optimizer step."""
 

@@ -99,6 +99,19 @@ local_tensor = Private("torch.distributed.tensor", "DTensor._local_tensor")
 local_shape_and_offset = Private("torch.distributed.tensor._utils", "compute_local_shape_and_global_offset")
 is_flat_parameter = Private(_FLAT, "FlatParameter._is_flat_param", set_in="__new__")
 flattened_marker = Private("torch.distributed.fsdp._common_utils", "FSDP_FLATTENED")
+strided_shard = Private("torch.distributed.tensor.placement_types", "_StridedShard")
+flat_handle = Private("torch.distributed.fsdp._common_utils", "_FSDPState._handle", set_in="__init__")
+flat_local_shard = Private(_FLAT, "FlatParamHandle._local_shard", set_in="init_flat_param_attributes")
+FLAT_LAYOUT = (
+    *(Private(_FLAT, f"FlatParameter.{name}", set_in="_init_metadata") for name in ("_param_infos", "_shapes")),
+    Private(_FLAT, "FlatParamHandle._shard_param_infos", set_in="_init_shard_metadata"),
+    *(
+        Private(_FLAT, f"FlatParameter.{name}", set_in="_init_metadata")
+        for name in ("_params", "_numels_with_padding", "_is_padding_mask")
+    ),
+)
+OF_FLAT_PARAMETERS = (flat_handle, flat_local_shard, *FLAT_LAYOUT)
+pipeline_stage = Private("torch.distributed.pipelining.stage", "_PipelineStageBase")
 
 # Modules
 compiled_module = Private("torch._dynamo.eval_frame", "OptimizedModule")
@@ -107,10 +120,12 @@ hooks_with_kwargs = Private("torch.nn", "Module._forward_pre_hooks_with_kwargs",
 checkpoint_wrapper = Private("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
 batch_norm = Private("torch.nn.modules.batchnorm", "_BatchNorm")
 parse_to = Private("torch", "_C._nn._parse_to")
+device_context = Private("torch.utils._device", "DeviceContext")
 autocast_enabled = Private("torch", "autocast._enabled", set_in="__init__")
 
 # Autograd
 graph_task_id = Private("torch", "_C._current_graph_task_id")
+run_backward = Private("torch.autograd", "_engine_run_backward")
 engine = Private("torch.autograd", "Variable._execution_engine")
 input_metadata = Private("torch", "_C._functions.MulBackward0._input_metadata")
 saved_self = Private("torch", "_C._functions.MulBackward0._saved_self")

@@ -15,6 +15,7 @@ from harness.scenario.job import BuiltIn, Job, Workload
 from harness.workloads import shapes
 
 MAIN = "training"
+_LINES_SHOWN = 6
 T = TypeVar("T")
 _ALWAYS = (RecordWeights(), RecordGradients(), RecordLayout())
 
@@ -104,7 +105,34 @@ def tensors_of(rank: RankEvidence) -> dict[str, TensorInfo]:
 def model_signature(rank: RankEvidence) -> int:
     """Equal on ranks that hold the same part of a model, whatever the order of its layers."""
     first = rank.steps[0][Weights].new if rank.steps else {}
-    return hash(frozenset((name, *info.shape) for name, info in first.items()))
+    return hash((stages_of(rank), frozenset((name, *info.shape) for name, info in first.items())))
+
+
+def stages_of(rank: RankEvidence) -> tuple[int, ...]:
+    return tuple(rank[Layout].stages) if rank.steps else ()
+
+
+def undeclared_model_parallelism(job: Job, run: Run) -> Unverified | None:
+    """Ranks that split a model by hand hold other weights and share their samples, which is a fault anywhere else."""
+    if job.model_parallel_size > 1 or not all(rank.steps for rank in run.ranks):
+        return None
+    if any(rank[Layout].ddp or stages_of(rank) or _is_sharded(rank) for rank in run.ranks):
+        return None
+    one, other = (rank.steps[0] for rank in (run.ranks[0], run.ranks[min(1, len(run.ranks) - 1)]))
+    same_loss = one.loss is not None and one.loss == other.loss and one[Weights].initial != other[Weights].initial
+    if not (same_loss or run.ranks[0][Layout].collectives_in_forward):
+        return None
+    sign = "get the same loss from different weights" if same_loss else "communicate inside the model's forward pass"
+    return Unverified(
+        "model_parallel",
+        f"the ranks {sign}, so they may hold parts of one model, and which of them do is unknown",
+        "Set model_parallel_size to the number of consecutive ranks that hold one model.",
+        ("--set", f"model_parallel_size={job.world_size}"),
+    )
+
+
+def _is_sharded(rank: RankEvidence) -> bool:
+    return any(info.sharded for info in tensors_of(rank).values())
 
 
 def data_ranks(run: Run) -> list[RankEvidence]:
@@ -135,8 +163,8 @@ def _no_steps(run: Run) -> Unverified:
     if skipped := max(rank.overview.skipped_steps for rank in run.ranks):
         message = f"GradScaler skipped all {wording.count(skipped, 'step')}, because no gradient was finite"
         return Unverified("no_steps", message, "Look for a NaN in the loss, or lower the scaler's init_scale.")
-    return Unverified(
-        "no_steps",
-        "the script ended without an optimizer step",
-        "The harness sees steps of torch.optim.Optimizer and its subclasses. Do the script's arguments let it train?",
-    )
+    hint = "The harness sees steps of torch.optim.Optimizer and its subclasses. Do the script's arguments let it train?"
+    if last_lines := run.ranks[0].last_output.strip().splitlines()[-_LINES_SHOWN:]:
+        shown = "\n".join(f"  {line[:200]}" for line in last_lines)
+        hint += f"\nIts last output:\n{shown}\nAll of it is in {run.log}, in the results."
+    return Unverified("no_steps", "the script ended without an optimizer step", hint)

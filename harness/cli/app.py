@@ -32,6 +32,12 @@ class Backend(str, Enum):
     auto = "auto"
 
 
+class Switch(str, Enum):
+    auto = "auto"
+    on = "on"
+    off = "off"
+
+
 class Schema(str, Enum):
     scenario = "scenario"
     summary = "summary"
@@ -49,6 +55,10 @@ Overrides = Annotated[
 Jobs = Annotated[list[str] | None, Option("--job", metavar="NAME", help="Only this job. May be repeated.")]
 Checks = Annotated[list[str] | None, Option("--checks", metavar="A,B", help="Only these checks, and liveness.")]
 Baseline = Annotated[Path | None, Option("--baseline", metavar="DIR", help="Earlier results to compare with.")]
+CudaOnCpu = Annotated[
+    Switch | None,
+    Option(case_sensitive=False, help="Whether the CPU stands in for CUDA. Default: auto, if the script needs it."),
+]
 Strict = Annotated[bool, Option("--strict", help="Let warnings fail.")]
 Accept = Annotated[
     list[str] | None,
@@ -121,6 +131,7 @@ def run(
     baseline: Baseline = None,
     strict: Strict = False,
     accept: Accept = None,
+    cuda_on_cpu: CudaOnCpu = None,
 ) -> None:
     """Run scenarios. `run` may be left out before a path."""
     from harness.checks import CATALOG
@@ -130,7 +141,7 @@ def run(
     found = load_jobs(
         scenarios,
         CATALOG,
-        overrides=overrides or (),
+        overrides=[*(overrides or ()), *([f"cuda_on_cpu={cuda_on_cpu.value}"] if cuda_on_cpu else ())],
         only=jobs or (),
         checks=check_names(checks),
         strict=strict,
@@ -141,7 +152,7 @@ def run(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def check(
-    script: Annotated[str, Argument(metavar="SCRIPT", help="A training script, as torchrun would start it.")],
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A training script, for torchrun or with mp.spawn.")],
     args: Annotated[list[str] | None, Argument(metavar="ARGS", help="The script's own arguments.")] = None,
     world_size: Annotated[int | None, Option(metavar="N", help="The number of ranks. Default: 2.")] = None,
     checks: Checks = None,
@@ -154,6 +165,8 @@ def check(
     baseline: Baseline = None,
     strict: Strict = False,
     accept: Accept = None,
+    cuda_on_cpu: CudaOnCpu = None,
+    is_module: Annotated[bool, Option("-m", "--module", help="SCRIPT names a module, as with python -m.")] = False,
 ) -> None:
     """Check a training script, with no YAML.
 
@@ -177,6 +190,8 @@ def check(
         only=jobs or (),
         strict=strict,
         accept=accept or (),
+        is_module=is_module,
+        cuda_on_cpu=cuda_on_cpu.value if cuda_on_cpu else None,
     )
     raise typer.Exit(execute(found, out, Launcher.local.value, baseline))
 

@@ -42,6 +42,7 @@ class Assignment(Record):
     scratch: str  # the job's, on this node
     view: View | None = None
     dump_file: str  # for faulthandler
+    lines: int = 0  # descriptors for a script that starts its own ranks: this rank's, and on rank 0 all the parent's
 
     @property
     def locator(self) -> Locator:

@@ -53,12 +53,24 @@ class RecordEpochShare(Recorder):
     listener = "harness.rank.recorders.epoch_share:EpochShareRecorder"
 
 
+class RecordReplicatedInputs(Recorder):
+    listener = "harness.rank.recorders.model_parallel:ReplicatedInputRecorder"
+
+
+class RecordMicroBatches(Recorder):
+    listener = "harness.rank.recorders.model_parallel:MicroBatchRecorder"
+
+
 class RecordGenerators(Recorder):
     listener = "harness.rank.recorders.generators:GeneratorRecorder"
 
 
 class RecordPrecision(Recorder):
     listener = "harness.rank.recorders.precision:PrecisionRecorder"
+
+
+class RecordCudaAmp(Recorder):
+    listener = "harness.rank.recorders.precision:CudaAmpRecorder"
 
 
 class RecordState(Recorder):
@@ -93,6 +105,7 @@ class Replay(Intervention):
 
     folder: str
     ranks: int
+    has_stages: bool = False  # the ranks hold a pipeline, so each has only some of the parameters
     repeats: int = 1  # one process takes this many times a rank's micro-batches in a step
     perturbation: float = 0  # rounding units by which the weights are changed while gradients are computed
     perturbation_seed: int = 0
@@ -144,6 +157,8 @@ class KeepBucketOrder(Intervention):
 
 class CudaOnCpu(Intervention):
     listener = "harness.rank.interventions.cuda_on_cpu:CudaMapper"
+
+    gpus: int | None = None  # that the script is told of; by default, one for each rank of its node
 
 
 class Fault(Record):

@@ -13,7 +13,7 @@ from harness.evidence.record import Record
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _WORKLOADS = _PACKAGE + "workloads" + os.sep
-_PATCHING = ("hooks", "recorders", "interventions", "patching", "groups", "file_writes")
+_PATCHING = ("hooks", "recorders", "interventions", "patching", "groups", "file_writes", "spawning")
 _UNSEEN = tuple(f"{_PACKAGE}rank{os.sep}{name}" for name in _PATCHING)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _C10D = "torch/distributed/distributed_c10d.py"
@@ -100,7 +100,7 @@ def _unescape(filename: str) -> str:
 def _from_program_start(frames: Sequence[FrameSummary]) -> Sequence[FrameSummary]:
     """Without the frames that started the rank."""
     for index, frame in enumerate(frames):
-        if frame.filename.startswith(_PACKAGE) and frame.name in ("run_as_main", "run_probe"):
+        if frame.filename.startswith(_PACKAGE) and frame.name in ("run_as_main", "run_as_started", "run_probe"):
             return [frame for frame in frames[index + 1 :] if "runpy" not in frame.filename] or frames
     return frames
 

@@ -28,7 +28,7 @@ class Comparison(Record):
     missing: list[str] = []  # the one process has a gradient, and this rank none
     extra: list[str] = []
     uncompared: list[str] = []  # of another shape, or not yet reduced
-    sparse: list[str] = []
+    summed_late: list[str] = []  # sparse or Partial, so that the optimizer adds their parts up in its own order
     exports: dict[str, Difference] = {}
     weights: dict[str, Difference] = {}  # after the update, made with the rank's gradients and settings
     between_steps: dict[str, Difference] = {}  # weights that parted since the last update

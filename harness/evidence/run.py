@@ -11,7 +11,7 @@ from harness.evidence.assignment import Protection
 from harness.evidence.instruments import Fault
 from harness.evidence.position import Position
 from harness.evidence.record import K, Record, find
-from harness.evidence.spec import RunSpec
+from harness.evidence.spec import RunSpec, Spawning
 from harness.evidence.training import Overview, Step
 
 
@@ -88,6 +88,7 @@ class Ended(Record):
     reason: str | None = None  # for 'unable': the harness cannot do its part here
     hint: str | None = None
     retry: tuple[str, ...] = ()
+    spawning: Spawning | None = None  # what the rank learnt of how the script starts its ranks
     position: Position | None = None
     peak_memory: int | None = None  # bytes: CUDA's allocator peak, or resident memory
     cpu_wait_share: float = 0  # of its life, in which it was ready to run and had no core
@@ -171,6 +172,7 @@ class Run:
     timeout: float = 0
     lost_nodes: dict[int, str] = field(default_factory=dict)  # node -> what happened to it
     crashed_only_once: bool = False  # a second try got further
+    log: str = ""  # rank 0's, in the results
 
     __pydantic_config__ = Record.model_config
 

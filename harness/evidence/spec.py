@@ -22,6 +22,14 @@ class Probe(Record):
     options: dict[str, Any] = {}
 
 
+class Spawning(Record):
+    """Of a script that starts its own ranks."""
+
+    target: str | None = None  # the function that they run, once it is known; other processes are its helpers
+    ranks: int | None = None  # how many it starts, where it has said so
+    may_be_helper: bool = False  # all that is known is that it started a process of its own
+
+
 class Training(Record):
     """Runs a script or module under the observer."""
 
@@ -35,6 +43,8 @@ class Training(Record):
     model_group_size: int = 1  # this many ranks in a row share their samples
     view: str | None = None  # runs that name the same view see each other's files
     swap_hash_seeds: bool = False
+    spawning: Spawning | None = None  # it is then started once, without torchrun's variables
+    starts_helpers: bool = False  # the processes that it starts are known to be no ranks
     instruments: ByKind = {}
 
     def with_instruments(self, *instruments: Instrument) -> "Training":
@@ -52,6 +62,15 @@ class RunSpec(Record):
     def recorders(self) -> list[Recorder]:
         instruments = self.program.instruments.values() if isinstance(self.program, Training) else ()
         return [instrument for instrument in instruments if isinstance(instrument, Recorder)]
+
+    @property
+    def spawning(self) -> Spawning | None:
+        return self.program.spawning if isinstance(self.program, Training) else None
+
+    @property
+    def has_parent(self) -> bool:
+        """A process of the script's own starts the ranks. A single one runs in the script's first process."""
+        return self.spawning is not None and self.world_size > 1 and not self.copies
 
     def has(self, kind: type[Instrument]) -> bool:
         return isinstance(self.program, Training) and kind.__name__ in self.program.instruments

@@ -80,6 +80,8 @@ class BufferReads(Kind):
 
 class Layout(Kind):
     data_rank: int | None = None  # ranks with the same value may train on the same samples
+    stages: list[int] = []  # of a pipeline, that this rank holds
+    collectives_in_forward: bool = False
     ddp: bool = False
     ddp_join: bool = False  # ranks may take different numbers of steps
     groups: dict[str, list[int]] = {}  # parameter -> the ranks that DDP keeps in step, when that is not all of them
@@ -87,6 +89,14 @@ class Layout(Kind):
     never_wrapped: list[str] = []
     frozen_at_wrap: list[str] = []
     batch_norm: list[str] = []  # the layers that use their own rank's batch
+
+
+class ReplicatedInputs(Kind):
+    digests: dict[str, int] = {}  # ranks, joined by commas -> the first tensor that was declared the same on them
+
+
+class MicroBatches(Kind):
+    summed_means: int = 0  # a pipeline's micro-batches, where each loss is a mean and their gradients are only summed
 
 
 class Joins(Kind):
@@ -198,4 +208,10 @@ class BatchNormSynchronized(Kind):
 
 
 class CudaMapped(Kind):
-    was_used: bool = False
+    was_asked: bool = False  # whether there are GPUs, or how many
+    was_used: bool = False  # as a device or a backend
+    mixed_precision: bool = False
+
+
+class CudaAmp(Kind):
+    was_switched_off: bool = False  # the script asked for CUDA's autocast or GradScaler, and there is no GPU

@@ -22,6 +22,7 @@ import psutil
 from harness.sandbox.folders import SHARED_MEMORY_LIST, remove_shared_memory, remove_tree
 
 _PR_SET_CHILD_SUBREAPER = 36
+_MOST_DESCRIPTORS = 253  # in one message, on Linux
 
 
 def serve(descriptor: int, scratch: str) -> NoReturn:
@@ -96,7 +97,7 @@ class _Forker:
         from harness.rank import roles
 
         with socket.socket(fileno=os.dup(self._control.fileno())) as carrier:
-            handles = [Connection(descriptor) for descriptor in socket.recv_fds(carrier, 1, 8)[1]]
+            handles = [Connection(descriptor) for descriptor in socket.recv_fds(carrier, 1, _MOST_DESCRIPTORS)[1]]
         method = request["start"]
         if method == "auto":
             method = "fork" if sys.platform == "linux" else "spawn"

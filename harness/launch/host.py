@@ -74,6 +74,7 @@ class Host:
         self._clear_recording(spec)
         placed = {rank: node_of(rank, spec, setting) for rank in ranks}
         several_nodes = len(set(placed.values())) > 1
+        lines = _lines_to_parent(spec)
         for rank, node in placed.items():
             rank_variables = variables.rank_variables(spec, setting, rank, address, port)
             if several_nodes and setting.backend == "nccl":
@@ -89,14 +90,17 @@ class Host:
                 scratch=str(self.scratch),
                 view=opened.view if opened else None,
                 dump_file=str(self.scratch / f"dump-{rank}.txt"),
+                lines=len(lines.get(rank, ())),
             )
             link = self._links[rank] = Link(assignment)
             for descriptor in link.open:
                 self._selector.register(descriptor, selectors.EVENT_READ, link)
             process = self._use(setting, variables.hash_seed(spec, setting, rank))
-            descriptors = [*link.their_ends, *(opened.namespaces if opened else ())]
+            descriptors = [*link.their_ends, *(opened.namespaces if opened else ()), *lines.get(rank, ())]
             process.fork("rank", rank, assignment.model_dump_json(), descriptors, setting.start)
             link.close_their_ends()
+            for descriptor in lines.get(rank, ()):
+                os.close(descriptor)
 
     def poll(self, timeout: float) -> list[Message]:
         messages: list[Message] = []
@@ -180,6 +184,12 @@ class Host:
         for recorder in spec.recorders:
             if isinstance(recorder, RecordForReplay):
                 remove_tree(self.scratch / recorder.folder)
+
+
+def _lines_to_parent(spec: RunSpec) -> dict[int, list[int]]:
+    """Each rank's end of its line. Rank 0 forks the parent, so it gets the other ends too."""
+    pairs = [[end.detach() for end in socket.socketpair()] for _ in range(spec.world_size * spec.has_parent)]
+    return {rank: [own, *(other for _, other in pairs if not rank)] for rank, (own, _) in enumerate(pairs)}
 
 
 def _require_descriptors(world_size: int) -> None:

@@ -77,7 +77,7 @@ class Supervisor:
             parked = [rank for rank in ranks if rank.ended and rank.ended.how == "parked"]
             is_excused = parked and len(parked) + len(running) == len(ranks) and not stall.left_behind(parked, running)
             return "complete" if is_excused else "deadlocked"
-        limit = self._setting.timeout if all(rank.environment for rank in ranks) else _START_SECONDS
+        limit = self._setting.timeout + (0 if all(rank.environment or rank.gone for rank in ranks) else _START_SECONDS)
         if time.monotonic() - self._progress_at > limit and self._had_time_to_answer(running):
             return "timed_out"
         return None

@@ -47,7 +47,7 @@ def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, por
     }
     defaults: dict[str, object] = {**frameworks, "LT_CLI_USED": 1, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     if setting.device == "cpu":
-        defaults |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+        defaults |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     if address == "127.0.0.1":
         defaults |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     torchrun = {
@@ -72,6 +72,8 @@ def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, por
         sizes = {"NTASKS": spec.world_size, "NPROCS": spec.world_size, "NTASKS_PER_NODE": per_node}
         defaults |= {f"SLURM_{name}": value for name, value in (place | sizes).items()}
     merged = {**defaults, **setting.env, **torchrun, "HARNESS_SEED": setting.seed}
+    if spec.spawning and setting.device == "cuda":  # such a script starts a rank for each GPU that it sees
+        merged["CUDA_VISIBLE_DEVICES"] = gpus_of_local_node(setting, 0, per_node)
     return {name: str(value) for name, value in merged.items()}
 
 
@@ -81,6 +83,8 @@ def _copy_variables(spec: RunSpec, setting: Setting, rank: int, address: str, po
     variables = rank_variables(alone, setting, 0, address, port)
     if setting.device == "cuda":
         variables["HARNESS_GPU"] = str(rank % ranks_per_node(spec, setting))
+        if spec.spawning:
+            variables["CUDA_VISIBLE_DEVICES"] = gpus_of_local_node(setting, 0, spec.world_size)
     return variables
 
 

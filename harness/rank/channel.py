@@ -27,6 +27,9 @@ class Channel:
         """False in a process that the rank forked, such as a loader worker."""
         return os.getpid() == self._pid
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def send(self, event: Record) -> None:
         try:
             line = event.model_dump_json().encode()

@@ -2,12 +2,13 @@
 
 import inspect
 import os
-import sys
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from harness import torch_compat
@@ -16,30 +17,34 @@ from harness.evidence.run import Joined
 from harness.rank.channel import Channel
 from harness.rank.patching import Function, wrap, wrap_private
 from harness.rank.resolver import without_dns
+from harness.rank.spawning import starts
 
+_RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
 _NEEDS = (torch_compat.world, torch_compat.backend_of_group, torch_compat.sequence_number, torch_compat.flight_records)
-_OWN_PROCESSES = (
-    "own_processes",
-    "the script starts its own training processes, which the harness cannot observe",
-    "Let it run as one rank when RANK and WORLD_SIZE are set, as under torchrun.",
-)
 
 
 class Groups:
     def __init__(self, assignment: Assignment, channel: Channel) -> None:
-        self._assignment, self._channel = assignment, channel
         # Held until the rank exits: DDP can deadlock when it drops the last reference to a gloo group.
         self._backends: dict[dist.ProcessGroup, Any] = {}
         self.members: dict[str, list[int]] = {}
-        self._reported = False
+        self.has_joined = self._is_installed = False
+        self.serve(assignment, channel)
+
+    def serve(self, assignment: Assignment, channel: Channel) -> None:
+        self._assignment, self._channel = assignment, channel
+        self.before_init: Callable[[int | None], None] = lambda world_size: None
 
     def install(self) -> None:
+        if self._is_installed:
+            return
+        self._is_installed = True
         torch_compat.verify(*_NEEDS)
-        wrap((dist, c10d), "init_process_group", self._init)
+        wrap((dist, c10d, device_mesh), "init_process_group", self._init)
         wrap((dist, c10d), "destroy_process_group", self._destroy)
         wrap_private(torch_compat.create_store, self._connect)
-        spawn = sys.modules["torch.multiprocessing.spawn"]
-        wrap((torch.multiprocessing, spawn), "start_processes", lambda *_, **__: self._channel.give_up(*_OWN_PROCESSES))
+        if self._assignment.view:
+            wrap(dist.TCPStore, "__init__", self._open_store)
 
     def collectives(self) -> int:
         self._notice()
@@ -53,8 +58,8 @@ class Groups:
                 self._backends[group] = self._backend_of(group)
                 self.members[group.group_name] = sorted(ranks)
         world = dist.group.WORLD
-        if not self._reported and world in self._backends and self._channel.in_rank:
-            self._reported = True
+        if not self.has_joined and world in self._backends and self._channel.in_rank:
+            self.has_joined = True
             name = self._backends[world].name() if self._backends[world] else str(dist.get_backend())
             self._channel.send(Joined(backend=name.lower(), world_size=world.size()))
 
@@ -67,25 +72,44 @@ class Groups:
         return None
 
     def _init(self, init: Function, *args: Any, **kwargs: Any) -> None:
-        if not self._channel.in_rank:
-            self._channel.give_up(*_OWN_PROCESSES)
         bound = inspect.signature(init).bind(*args, **kwargs)
-        call = bound.arguments
-        world_size = int(self._assignment.variables["WORLD_SIZE"])
-        if call.get("world_size", -1) not in (-1, None, world_size):
-            self._channel.give_up(
-                "other_world_size",
-                f"the script asks for a world size of {call['world_size']} in a run of {world_size}",
-                "Let it read WORLD_SIZE and RANK, or pass {world_size} in its arguments.",
-            )
+        call, spec = bound.arguments, self._assignment.spec
+        self.before_init(call.get("world_size"))
+        if not self._channel.in_rank:
+            starts.give_up_for_parent(self._channel, starts.current_target())
+        self._check_place(*(_given(call, name) for name in ("rank", "world_size")))
         # An address of the script's own would listen on every interface, and collide with other runs.
-        os.environ.update({name: self._assignment.variables[name] for name in ("MASTER_ADDR", "MASTER_PORT")})
-        if str(call.get("init_method")).startswith("tcp://") or (
-            call.get("init_method") and self._assignment.spec.copies
-        ):
+        os.environ.update({name: self._assignment.variables[name] for name in _RENDEZVOUS})
+        if str(call.get("init_method")).startswith("tcp://") or (call.get("init_method") and spec.copies):
             call["init_method"] = "env://"
+        if call.get("store") and spec.copies:
+            call["store"] = dist.PrefixStore(f"copy {self._assignment.rank}", call["store"])
         init(*bound.args, **bound.kwargs)
         self._notice()
+
+    def _check_place(self, rank: int | None, asked: int | None) -> None:
+        spec, world_size = self._assignment.spec, int(self._assignment.variables["WORLD_SIZE"])
+        if asked not in (None, world_size):
+            if spec.spawning:
+                self._channel.stop(starts.other_count(asked or 0, world_size, starts.current_target()))
+            self._channel.give_up(
+                "other_world_size",
+                f"the script asks for a world size of {asked} in a run of {world_size}",
+                "Let it read WORLD_SIZE and RANK, or pass {world_size} in its arguments.",
+            )
+        if spec.has_parent and rank not in (None, self._assignment.rank):  # a helper has taken a rank's place
+            starts.give_up_for_parent(self._channel, starts.current_target())
+
+    def _open_store(self, init: Function, store: Any, /, *args: Any, **kwargs: Any) -> None:
+        """A store that the script hosts itself becomes a client of the run's."""
+        given = dict(zip(("host_name", "port", "world_size", "is_master", "timeout"), args, strict=False)) | kwargs
+        if not given.get("port") or self.has_joined:  # the system picks a free port, or the store has another use
+            init(store, *args, **kwargs)
+            return
+        variables = self._assignment.variables
+        patience = {"timeout": given["timeout"]} if "timeout" in given else {}
+        with without_dns():
+            init(store, variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), **patience)
 
     def _connect(self, connect: Function, host: str, *args: Any, **kwargs: Any) -> Any:
         is_numeric = host == self._assignment.variables["MASTER_ADDR"]
@@ -96,3 +120,10 @@ class Groups:
     def _destroy(self, destroy: Function, *args: Any, **kwargs: Any) -> None:
         self._notice()
         destroy(*args, **kwargs)
+
+
+def _given(call: dict[str, Any], name: str) -> int | None:
+    """The rank or the world size, from the arguments of init_process_group or else from its variable."""
+    if call.get(name) not in (None, -1):
+        return int(call[name])
+    return int(text) if (text := os.environ.get(name.upper(), "")).isdigit() else None

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import weakref
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness import torch_compat
+from harness.rank import flat_shards
 from harness.rank.patching import users_frames
 
 NEEDS = (torch_compat.compiled_module, torch_compat.checkpoint_wrapper)
@@ -23,6 +25,7 @@ class Names:
         self._taken: set[str] = set()
         self._modules = WeakIdKeyDictionary()  # -> the prefix of its tensors' names
         self._models = 0
+        self.stages: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # of a pipeline
         self._variables = WeakIdKeyDictionary()  # a model that is not trained -> its prefix
 
     def parameters(self) -> dict[str, Tensor]:
@@ -41,7 +44,7 @@ class Names:
 
     def untrained_parameters(self) -> list[Tensor]:
         """The parameters of live models that are not trained."""
-        held = (parameter for module in _live_modules() for parameter in module.parameters(recurse=False))
+        held = (parameter for module in _live_modules() for _, parameter in _trained_of(module))
         return [p for p in held if p not in self._names and not nn.parameter.is_lazy(p)]
 
     def __contains__(self, parameter: Tensor) -> bool:
@@ -68,7 +71,7 @@ class Names:
         known = set(self._taken)
         unnamed = {id(parameter): None for parameter in optimized if parameter not in self._names}
         if unnamed:
-            whole = [model for model in models if unnamed.keys() <= set(map(id, model.parameters()))]
+            whole = [model for model in models if unnamed.keys() <= _ids_in(model)]
             for model in whole[:1] or _owners(list(unnamed)):
                 self._add(model)
         for model in models:
@@ -85,12 +88,20 @@ class Names:
         prefix = self._modules.get(model)
         if prefix is None:
             self._models += 1
-            prefix = "" if self._models == 1 else f"{type(model).__name__}#{self._models}."
+            prefix = (
+                ""
+                if self._models == 1 or self._continues_pipeline(model)
+                else f"{type(model).__name__}#{self._models}."
+            )
         for path, module in _walk(model, prefix, set()):
             self._modules.setdefault(module, path)
-            for name, parameter in module.named_parameters(recurse=False):
+            for name, parameter in _trained_of(module):
                 if not nn.parameter.is_lazy(parameter):
                     self._name(parameter, path + name)
+
+    def _continues_pipeline(self, model: nn.Module) -> bool:
+        """The stages that one rank holds keep the names that they have in the whole model."""
+        return model in self.stages and self._taken.isdisjoint(parameters_in(model))
 
     def _name(self, parameter: Tensor, name: str) -> None:
         if parameter not in self._names:  # a tied weight keeps its first name
@@ -100,14 +111,19 @@ class Names:
             self._taken.add(name)
 
 
-def parameters_in(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
-    """By their paths without wrappers."""
-    held = (
-        (path + name, p)
-        for path, part in _walk(model, prefix, set())
-        for name, p in part.named_parameters(recurse=False)
-    )
+def parameters_in(model: nn.Module, prefix: str = "", masters: bool = False) -> dict[str, Tensor]:
+    """By their paths without wrappers. With `masters`, a copy that the optimizer updates stands for its parameter."""
+    parts = _walk(model, prefix, set())
+    held = ((path + name, p) for path, part in parts for name, p in flat_shards.own_parameters(part, masters))
     return {name: parameter for name, parameter in held if not nn.parameter.is_lazy(parameter)}
+
+
+def _trained_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return flat_shards.own_parameters(module, masters=True)
+
+
+def _ids_in(model: nn.Module) -> set[int]:
+    return set(map(id, parameters_in(model, masters=True).values() if flat_shards.is_in_use() else model.parameters()))
 
 
 def buffers_in(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -128,7 +144,7 @@ def _variable_of(model: nn.Module) -> str | None:
 
 def _owners(wanted: list[int]) -> Iterator[nn.Module]:
     """The smallest live modules that hold the most of these parameters, in an order that all ranks agree on."""
-    held = [(module, set(map(id, module.parameters()))) for module in _live_modules()]
+    held = [(module, _ids_in(module)) for module in _live_modules()]
     for parameter in list(wanted):
         holders = [(module, ids) for module, ids in held if parameter in ids] if parameter in wanted else []
         if holders:
@@ -156,7 +172,7 @@ def is_ddp_wrapper(module: nn.Module) -> bool:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    while is_ddp_wrapper(module) or isinstance(module, _other_wrappers()):
+    while is_ddp_wrapper(module) or isinstance(module, _other_wrappers()) or type(module).__name__ == "DeepSpeedEngine":
         module = next(module.children())
     return module
 

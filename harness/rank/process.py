@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import io
 import multiprocessing
+import multiprocessing.util
 import os
 import random
 import signal
@@ -21,11 +22,8 @@ from harness.rank.patching import Function, wrap
 
 
 def begin(assignment: Assignment, output: int) -> None:
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.close(output)
+    _direct_output(assignment, output)
     os.environ.update(assignment.variables)
-    faulthandler.enable(os.open(assignment.dump_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     # Inherited generators would make an unseeded script look repeatable.
@@ -36,6 +34,20 @@ def begin(assignment: Assignment, output: int) -> None:
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.current_process().name = "MainProcess"
     vars(multiprocessing.process)["_parent_process"] = None
+
+
+def begin_in_fork(assignment: Assignment, output: int) -> None:
+    """For a rank that the script forks. It keeps its parent's generators, and runs none of its exit handlers."""
+    _direct_output(assignment, output)
+    atexit._clear()
+    atexit.register(vars(multiprocessing.util)["_exit_function"])
+
+
+def _direct_output(assignment: Assignment, output: int) -> None:
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    faulthandler.enable(os.open(assignment.dump_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
 
 
 def keep_descriptors_open() -> None:

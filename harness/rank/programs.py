@@ -5,6 +5,7 @@ import importlib
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -29,7 +30,7 @@ def run_as_main(assignment: Assignment, program: Training) -> None:
         os.environ["PWD"] = os.getcwd()
     checkpoint = os.path.join(view.private if view else assignment.scratch, "harness-checkpoint")
     arguments = [_in_view(argument, view).replace("{checkpoint}", checkpoint) for argument in program.args]
-    main = sys.modules["__main__"] = ModuleType("__main__")
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if program.script is None:
         sys.argv = ["-m", *arguments]
@@ -43,6 +44,11 @@ def run_as_main(assignment: Assignment, program: Training) -> None:
     sys.argv = [path, *arguments]
     sys.path.insert(0, root + os.path.dirname(os.path.realpath(program.script)))
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def run_as_started(work: Callable[[], None]) -> None:
+    """The function of a process that the script started."""
+    work()
 
 
 def _in_view(argument: str, view: View | None) -> str:

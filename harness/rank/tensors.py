@@ -9,14 +9,15 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from harness import torch_compat
 from harness.evidence.training import TensorInfo
+from harness.rank import flat_shards
 
 NEEDS = (
     *(torch_compat.local_tensor, torch_compat.local_shape_and_offset),
-    *(torch_compat.is_flat_parameter, torch_compat.flattened_marker),
+    *(torch_compat.is_flat_parameter, torch_compat.flattened_marker, torch_compat.strided_shard),
 )
 
 _DEEPEST = 4
@@ -107,17 +108,35 @@ def describe(tensor: Tensor) -> TensorInfo:
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
         placed = zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=False)
-        split = [(placement, index) for placement, index, size in placed if size > 1 and placement != Replicate()]
+        split = [(one, index) for one, index, size in placed if size > 1 and one != Replicate() and not _is_sum(one)]
         info.shard = ",".join(str(index) for _, index in split)
         info.sharded = bool(split)
-        info.opaque = any(type(placement) is not Shard for placement, _ in split)
+        info.opaque = any(type(one) not in (Shard, torch_compat.strided_shard.value) for one, _ in split)
+    elif (shard := flat_shards.shard_of(tensor)) and shard.index is not None:
+        info.shape, info.shard, info.sharded = list(shard.shape), str(shard.index), True
     elif torch_compat.is_flat_parameter.is_set(tensor) or getattr(tensor, torch_compat.flattened_marker.value, False):
         info.shard, info.sharded, info.opaque = f"rank {torch.distributed.get_rank()}", True, True
     return info
 
 
+def summands_of(tensor: Tensor) -> tuple[list[int], int]:
+    """For a Partial DTensor, the ranks whose parts add up to its value, and what that sum is divided by."""
+    if not isinstance(tensor, DTensor) or not any(map(_is_sum, tensor.placements)):
+        return [], 1
+    mesh = tensor.device_mesh
+    placed = list(zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=True))
+    ranks = mesh.mesh[tuple(slice(None) if _is_sum(one) else index for one, index, _ in placed)]
+    return ranks.flatten().tolist(), math.prod(size for one, _, size in placed if one == Partial("avg"))
+
+
+def _is_sum(placement: object) -> bool:
+    return placement in (Partial("sum"), Partial("avg"))
+
+
 def block_of(tensor: Tensor) -> tuple[slice, ...]:
-    """Where this rank's part lies in the whole tensor."""
+    """Where this rank's part lies in the whole tensor, or for a flat shard in the flattened one."""
+    if shard := flat_shards.shard_of(tensor):
+        return (slice(shard.start, shard.start + shard.length),)
     if not isinstance(tensor, DTensor):
         return ()
     shape, offsets = torch_compat.local_shape_and_offset.value(tensor.shape, tensor.device_mesh, tensor.placements)

@@ -33,7 +33,7 @@ def _add_suite(root: Element, job: JobResult, folder: Path) -> None:
     for name in ("world_size", "backend", "seed", "determinism", "precision", "strategy", "workload"):
         if (value := getattr(job, name)) not in (None, ""):
             _add(properties, "property", name=name, value=str(value))
-    for note in outline.file_notes(job):
+    for note in outline.notes(job):
         _add(properties, "property", name="files", value=note)
     problems = {id(problem.check): problem for problem in outline.problems_of(job)}
     if of_the_job := problems.get(id(None)):

@@ -54,7 +54,7 @@ def _table_of_checks(job: JobResult) -> Iterator[str]:
     yield f"\n### {_escaped(job.name)}: {_escaped(outline.setting(job))}\n"
     if job.message:
         yield f"\n{_fenced(outline.shown(job.message))}"
-    for note in outline.file_notes(job):
+    for note in outline.notes(job):
         yield f"\n{_escaped(note)}\n"
     if job.checks:
         yield "\n| Check | Status | Result |\n|---|---|---|\n"

@@ -148,7 +148,12 @@ def exposure(folders: list[str]) -> str:
     )
 
 
-def file_notes(job: JobResult) -> list[str]:
+def notes(job: JobResult) -> list[str]:
+    """How the script was run. A passing job's message has said some of it."""
+    return [*(one_line(note) for note in job.notes if note not in job.message), *_file_notes(job)]
+
+
+def _file_notes(job: JobResult) -> list[str]:
     """How the user's files were protected, and what the script wrote elsewhere."""
     if not (files := job.files):
         return []

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import textwrap
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,6 +36,7 @@ _STYLES = {
     "skip": "dim",
 }
 _FEW_JOBS = 3
+_FIRST_TICK_SECONDS, _LONGEST_TICK_SECONDS = 5, 30
 _PROBLEMS_SHOWN = 20
 _INDENT = " " * len("FAIL ")
 
@@ -44,7 +46,8 @@ def live_progress() -> Iterator[Progress]:
     """A line that updates in place on a terminal; plain lines in a pipe."""
     screen = _Screen()
     if not screen.is_live:
-        yield _PlainProgress(screen)
+        with _PlainProgress(screen).ticking() as plain:
+            yield plain
         return
     progress = _LiveProgress(screen)
     with Live(progress, console=screen.console, transient=True, redirect_stdout=False, redirect_stderr=False):
@@ -107,47 +110,72 @@ class _Screen:
 
 
 class _PlainProgress(Progress):
+    """The callbacks only take notes, and another thread shows them, so a step costs nothing."""
+
     def __init__(self, screen: _Screen) -> None:
         self._screen = screen
-        self._counter = ""
+        self._counter, self._job, self._check, self._run, self._step = "", "starting", "", "", 0
+        self._since = time.monotonic()
 
     def job_started(self, name: str, number: int, total: int) -> None:
-        self._counter = f"[{number}/{total}] "
-        self._screen.line(f"{self._counter}{one_line(name)}: running")
+        self._note_job(name, number, total)
+        self._screen.line(f"{self._counter}{self._job}: running")
+
+    def check_started(self, name: str) -> None:
+        self._check = one_line(name)
+
+    def run_started(self, name: str) -> None:
+        self._run, self._step = one_line(name), 0
+
+    def stepped(self, step: int) -> None:
+        self._step = step
 
     def exposed(self, folders: list[str]) -> None:
         self._screen.line(("WARNING", _STYLES["warning"]), f"  {outline.exposure(folders)}")
 
     def job_finished(self, result: JobResult) -> None:
+        self._run = ""
         status = (result.status, _STYLES[result.status])
         self._screen.line(f"{self._counter}{one_line(result.name)}: ", status, f" ({duration(result.seconds)})")
 
+    @contextlib.contextmanager
+    def ticking(self) -> Iterator[Progress]:
+        """A line now and then: often at first, and rarely enough for a CI log later."""
+        over = threading.Event()
+
+        def tick() -> None:
+            while not over.wait(min(_FIRST_TICK_SECONDS + (time.monotonic() - self._since) / 4, _LONGEST_TICK_SECONDS)):
+                if self._run:
+                    self._screen.line(self._whereabouts())
+
+        thread = threading.Thread(target=tick, daemon=True)
+        thread.start()
+        try:
+            yield self
+        finally:
+            over.set()
+            thread.join()
+
+    def _note_job(self, name: str, number: int, total: int) -> None:
+        self._counter, self._job, self._since = f"[{number}/{total}] ", one_line(name), time.monotonic()
+        self._check = self._run = ""
+
+    def _whereabouts(self) -> str:
+        step = f"step {self._step}" if self._step else "starting"
+        parts = [self._check, *([f"run '{self._run}'", step] if self._run else ())]
+        return f"{self._counter}{self._job}: {', '.join(parts)} ({time.monotonic() - self._since:.0f} s)"
+
 
 class _LiveProgress(_PlainProgress):
-    """The callbacks only take notes, and the display's own thread draws them, so a step costs nothing."""
-
     def __init__(self, screen: _Screen) -> None:
         super().__init__(screen)
         self._spinner = Spinner("dots" if screen.console.encoding.startswith("utf") else "line")
-        self._job = "starting"
-        self._check = ""
-        self._step = 0
-        self._since = time.monotonic()
 
     def job_started(self, name: str, number: int, total: int) -> None:
-        self._counter = f"[{number}/{total}] "
-        self._job, self._check, self._step, self._since = one_line(name), "", 0, time.monotonic()
-
-    def check_started(self, name: str) -> None:
-        self._check, self._step = one_line(name), 0
-
-    def stepped(self, step: int) -> None:
-        self._step = step
+        self._note_job(name, number, total)
 
     def __rich__(self) -> Spinner:
-        step = f"step {self._step}" if self._step else ""
-        parts = [self._counter + self._job, self._check, step, f"{time.monotonic() - self._since:.0f} s"]
-        self._spinner.update(text=Text("  ".join(filter(None, parts)), no_wrap=True, overflow="ellipsis"))
+        self._spinner.update(text=Text(self._whereabouts(), no_wrap=True, overflow="ellipsis"))
         return self._spinner
 
 
@@ -167,7 +195,7 @@ def _table_of_checks(screen: _Screen, jobs: list[JobResult]) -> None:
             screen.hanging(status, f"{one_line(check.name):{name_width}}  ", text=message)
         if job.message and job.status in ("pass", "skip"):
             screen.hanging("  ", text=one_line(job.message))
-        for note in outline.file_notes(job):
+        for note in outline.notes(job):
             screen.hanging("  ", text=note)
 
 
@@ -182,7 +210,7 @@ def _table_of_jobs(screen: _Screen, jobs: list[JobResult]) -> None:
             f"{name:{widths[1]}}  {time_taken:>{widths[2]}}  ",
             text=shortened(one_line(checks), 200),
         )
-    for note in dict.fromkeys(note for job in jobs for note in outline.file_notes(job)):
+    for note in dict.fromkeys(note for job in jobs for note in outline.notes(job)):
         screen.hanging(text=note)
 
 

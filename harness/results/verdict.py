@@ -121,6 +121,7 @@ class JobResult(_Record):
     image: str | None = None
     allow_unverified: bool = False
     strict: bool = Field(default=False, description="Warnings fail.")
+    notes: list[str] = Field(default=[], description="How the script was run, where that bears on the verdict.")
     unused_accepts: list[str] = Field(default=[], description="The entries of `accept` that matched nothing.")
     faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected.")
     files: FileProtection | None = Field(default=None, description="Null where no script of the user's ran.")

@@ -1,39 +1,89 @@
-"""Tells a script that failed for lack of CUDA from one that has a fault."""
+"""Tells a script that lacks CUDA, or a call that gloo lacks, from a script that has a fault."""
 
 import re
 
 from harness.evidence.run import Ended, Run
+from harness.evidence.training import CudaAmp, CudaMapped
 
 _LACKS_CUDA = re.compile(
     r"not compiled with CUDA|no CUDA GPUs|no NVIDIA driver|dummy base class|'CUDA' backend|NCCL built in|_cuda_\w+'"
-    r"|CUDA driver version is insufficient|no CUDA-capable device",
+    r"|CUDA driver version is insufficient|no CUDA-capable device|Cannot access accelerator",
     re.IGNORECASE,
 )
+_LACKING_IN_GLOO = re.compile(
+    r"(Cannot use|unsupported) ReduceOp|gloo\W.*(does not support|not supported|unsupported)|Invalid scalar type"
+    r"|no support for \w+ in Gloo|No backend type associated with device type",
+    re.IGNORECASE,
+)
+_LACKING_ON_CPU = re.compile(r"not implemented for '(Half|BFloat16|Float8)|'CPU' backend|could not create a primitive")
+_MIXED_DTYPES = re.compile(r"dtype|scalar type|\bHalf\b|BFloat16")
+_GPU_WORDS = re.compile(r"cuda|cudnn|gpu|nccl|nvidia|nvml|triton|flash.?attn|accelerator", re.IGNORECASE)
+_SLIPS = ("KeyError", "NameError", "UnboundLocalError", "AttributeError", "TypeError", "IndexError", "FileNotFound")
 
 
-def may_need_cuda(run: Run) -> bool:
-    raised = any(rank.ended and rank.ended.how in ("raised", "exited") for rank in run.ranks)
-    return (raised and not any(rank.steps for rank in run.ranks)) or is_about_cuda(run)
+def may_want_cuda(run: Run) -> bool:
+    """It failed at once, left quietly, trained alone, or started another number of ranks than it has GPUs."""
+    if run.obstacle:
+        return run.obstacle.reason == "fixed_world_size"
+    if is_about_cuda(run):
+        return True
+    if not any(rank.steps for rank in run.ranks):
+        return run.complete or bool(_failures(run))
+    return len(run.ranks) > 1 and not any(rank.overview.communicated for rank in run.ranks)
+
+
+def lost_mixed_precision(run: Run) -> bool:
+    return any(rank.has(CudaAmp) and rank[CudaAmp].was_switched_off for rank in run.ranks)
 
 
 def is_about_cuda(run: Run) -> bool:
-    return bool(_lacking_cuda(run))
+    return any(_speaks_of_gpus(ended) or _LACKING_IN_GLOO.search(ended.message) for ended in _failures(run))
+
+
+def mapped(run: Run) -> CudaMapped:
+    """What the stand-in did on any rank."""
+    records = [rank[CudaMapped] for rank in run.ranks if rank.has(CudaMapped)]
+    return CudaMapped(**{name: any(getattr(record, name) for record in records) for name in CudaMapped.model_fields})
 
 
 def got_further(run: Run, failed: Run) -> bool:
     return run.complete or sum(len(rank.steps) for rank in run.ranks) > sum(len(rank.steps) for rank in failed.ranks)
 
 
-def excuse_lack_of_cuda(run: Run) -> Run:
-    """A script that needs a real GPU has no fault for lacking one."""
-    for ended in _lacking_cuda(run):
+def excuse(run: Run, stood_in: bool) -> Run:
+    """A script has no fault for lacking a real GPU, or NCCL."""
+    for ended in _failures(run):
         where = f" at {ended.position.location}" if ended.position and ended.position.location else ""
-        ended.how, ended.reason = "unable", "needs_cuda"
-        ended.message = f"the script needs CUDA{where} in a way that the CPU cannot stand in for: {ended.message}"
+        if _LACKING_IN_GLOO.search(ended.message):
+            ended.reason, what = "needs_nccl", f"makes a call{where} that gloo does not have"
+        elif stood_in and (_speaks_of_gpus(ended) or _lacks_kernel(ended, mapped(run).mixed_precision)):
+            ended.reason, what = "needs_cuda", f"needs CUDA{where} in a way that the CPU cannot stand in for"
+        elif _LACKS_CUDA.search(ended.message):
+            ended.reason, what = "needs_cuda", f"needs CUDA{where}"
+        else:
+            continue
+        ended.how, ended.message = "unable", f"the script {what}: {ended.message}"
         ended.hint, ended.retry = "Run it on GPUs, with --set backend=nccl.", ("--set", "backend=nccl")
     return run
 
 
-def _lacking_cuda(run: Run) -> list[Ended]:
-    endings = (rank.ended for rank in run.ranks if rank.ended)
-    return [ended for ended in endings if ended.how == "raised" and _LACKS_CUDA.search(ended.message)]
+def _failures(run: Run) -> list[Ended]:
+    return [rank.ended for rank in run.ranks if rank.ended and rank.ended.how in ("raised", "exited")]
+
+
+def _speaks_of_gpus(ended: Ended) -> bool:
+    """In its message, or in the assertion that failed. A misspelt `gpu_id` is the script's own slip."""
+    last_frame = ended.position.stack.rpartition('  File "')[2] if ended.position else ""
+    if _LACKS_CUDA.search(ended.message) or re.match(r'[^"]*/torch/(cuda|accelerator)/', last_frame):
+        return True
+    assertion = last_frame.partition("\n")[2] if ended.message.startswith("AssertionError") else ""
+    said = ended.message.partition("\n")[0]
+    is_about_ddp = "DistributedDataParallel device_ids" in said  # the model was never moved
+    speaks = _GPU_WORDS.search(f"{said} {assertion}") or ".device" in assertion
+    return bool(speaks) and not ended.message.startswith(_SLIPS) and not is_about_ddp
+
+
+def _lacks_kernel(ended: Ended, under_autocast: bool) -> bool:
+    """The CPU's autocast casts other operators than CUDA's does."""
+    is_mixed = under_autocast and ended.message.startswith("RuntimeError") and _MIXED_DTYPES.search(ended.message)
+    return bool(is_mixed or _LACKING_ON_CPU.search(ended.message))

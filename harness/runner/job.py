@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from harness.checks import CHECKS
@@ -18,6 +19,7 @@ from harness.results.verdict import Check, Finding, JobResult, Summary, worst
 from harness.runner import setting
 from harness.runner.logs import Logs
 from harness.runner.runs import JobRuns
+from harness.runner.script_start import OtherWorldSize
 from harness.runner.signals import Signals
 from harness.runner.verdicts import Outcome, job_result, rank_verdicts
 from harness.scenario.checklist import ALWAYS
@@ -48,7 +50,12 @@ def run_job(
         except (HarnessError, Interrupted) as obstacle:
             outcome.judgements = dict.fromkeys(job.checks, _undecided(obstacle))
         else:
-            _judge_checks(outcome, runs, progress, signals)
+            try:
+                _judge_checks(outcome, runs, progress, signals)
+            except OtherWorldSize as fixed:
+                stack.close()
+                job = replace(job, world_size=fixed.ranks, asked_world_size=job.world_size)
+                return run_job(job, launcher, folder, baseline=baseline, progress=progress, signals=signals)
         if baseline is not None:
             earlier = next((other for other in baseline.jobs if other.name == job.name), None)
             so_far = job_result(outcome)
@@ -75,7 +82,9 @@ def _judge_checks(outcome: Outcome, runs: JobRuns, progress: Progress, signals: 
         runs.asked = outcome.runs_of[name] = []
         judged[name] = _judged(partial(_judge, name, job, runs), signals)
     outcome.judgements = {name: judged[name] for name in job.checks}
-    outcome.setting, outcome.runs, outcome.mapped_cuda = runs.setting, runs.so_far, runs.maps_cuda
+    outcome.setting, outcome.runs = runs.setting, runs.so_far
+    outcome.mapped_cuda = any(script.maps_cuda for script in runs.scripts.values())
+    outcome.notes = list(dict.fromkeys(note for script in runs.scripts.values() for note in script.notes()))
 
 
 def _judge(name: str, job: Job, runs: JobRuns) -> Judgement:

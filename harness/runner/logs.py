@@ -27,7 +27,14 @@ class Logs:
         while self._held:
             self._append(*self._held.popitem())
 
+    def path_of(self, rank: int) -> str:
+        """For a message. It is relative to the results, which may be moved."""
+        return str(self._path(rank).relative_to(self._folder.parents[1]))
+
+    def _path(self, rank: int) -> Path:
+        return self._folder / f"rank-{rank}.log"
+
     def _append(self, rank: int, output: bytes) -> None:
-        path = self._folder / f"rank-{rank}.log"
+        path = self._path(rank)
         with files.writing(path), path.open("ab") as log:
             log.write(output)

@@ -8,15 +8,14 @@ from harness.checks import CHECKS
 from harness.checks.training import main_spec
 from harness.errors import HarnessError, Unverified
 from harness.evidence.assignment import REFUSAL_HINT
-from harness.evidence.instruments import CudaOnCpu
 from harness.evidence.run import Ended, Event, Protected, Run
 from harness.evidence.spec import RunSpec, Setting, Training
-from harness.evidence.training import CudaMapped, Step
+from harness.evidence.training import Step
 from harness.launch.fleet import Fleet
 from harness.launch.supervisor import Supervisor
 from harness.progress import Progress
-from harness.runner import cuda
 from harness.runner.logs import Logs
+from harness.runner.script_start import ScriptStart
 from harness.scenario.job import Job
 from harness.torch_compat import MissingName
 
@@ -31,7 +30,8 @@ class JobRuns:
         self.shares_files = fleet.shares_files
         self.so_far: list[Run] = []
         self.asked: list[Run] = []  # with repeats, so that the runner can tell which check used which
-        self.maps_cuda = False
+        self.scripts: dict[tuple[str | None, str | None], ScriptStart] = {}
+        self._job = job
         self._fleet, self._logs, self._progress = fleet, logs, progress
         self._told_exposure = False
         self._known: dict[str, Run] = {}
@@ -39,7 +39,7 @@ class JobRuns:
     def get(self, spec: RunSpec) -> Run:
         key = spec.model_dump_json()
         if key not in self._known:
-            self._known[key] = self._run_where_it_can(spec)
+            self._known[key] = self._run_as_it_needs(spec)
             self.so_far.append(self._known[key])
         run = self._known[key]
         self.asked.append(run)
@@ -54,23 +54,13 @@ class JobRuns:
     def share(self, folder: str, with_all: bool) -> None:
         self._fleet.share(folder, with_all)
 
-    def _run_where_it_can(self, spec: RunSpec) -> Run:
-        """A script that dies before its first step, or for lack of CUDA, gets one try with the CPU standing in."""
+    def _run_as_it_needs(self, spec: RunSpec) -> Run:
         program = spec.program
-        if not (isinstance(program, Training) and program.is_user_script and self.setting.device == "cpu"):
+        if not (isinstance(program, Training) and program.is_user_script):
             return self._run(spec)
-        mapped_spec = spec.model_copy(update={"program": program.with_instruments(CudaOnCpu())})
-        if self.maps_cuda:
-            return cuda.excuse_lack_of_cuda(self._run(mapped_spec))
-        run = self._run(spec)
-        if spec.counts_for_liveness and not run.obstacle and cuda.may_need_cuda(run):
-            mapped = self._run(mapped_spec)
-            if cuda.got_further(mapped, run) and not cuda.is_about_cuda(run) and cuda.got_further(self._run(spec), run):
-                run.crashed_only_once = True
-            elif any(rank.has(CudaMapped) and rank[CudaMapped].was_used for rank in mapped.ranks):
-                self.maps_cuda = True
-                return cuda.excuse_lack_of_cuda(mapped)
-        return cuda.excuse_lack_of_cuda(run)
+        if (key := (program.script, program.module)) not in self.scripts:
+            self.scripts[key] = ScriptStart(self._job, self.setting, self._run)
+        return self.scripts[key].run(spec)
 
     def _run(self, spec: RunSpec) -> Run:
         last_output: dict[int, bytes] = {}
@@ -79,6 +69,7 @@ class JobRuns:
             self._logs.write(spec.name, rank, output)
             last_output[rank] = (last_output.get(rank, b"") + output)[-_KEPT_OUTPUT:]
 
+        self._progress.run_started(spec.name)
         try:
             run = Supervisor(self._fleet, spec, self.setting, log, self._tell_progress).run()
         except OSError as error:
@@ -87,6 +78,7 @@ class JobRuns:
             self._logs.flush()
         for rank, output in last_output.items():
             run.ranks[rank].last_output = output.decode(errors="replace")
+        run.log = self._logs.path_of(0)
         return _excuse_refused_write(run)
 
     def _tell_progress(self, event: Event) -> None:

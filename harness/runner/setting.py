@@ -14,7 +14,7 @@ def resolve(job: Job, fleet: Fleet) -> Setting:
     """Raises Unverified rather than run on anything but what was asked for."""
     if job.backend == "gloo" and job.device != "cuda":
         return _setting(job, "gloo", "cpu")
-    if job.backend == "auto" and job.device == "cpu":
+    if job.backend == "auto" and (job.device == "cpu" or job.cuda_on_cpu == "on"):
         return _setting(job, "gloo", "cpu")
     setting = _setting(job, "gloo" if job.backend == "gloo" else "nccl", "cuda")
     hardware = fleet.hardware(setting)

@@ -23,7 +23,6 @@ from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import BuiltIn, Job
 
 _MOST_WRITES = 200
-_MAPPED = "The script asks for CUDA or NCCL, so the CPU and gloo stood in for them."
 
 
 @dataclass
@@ -34,6 +33,7 @@ class Outcome:
     runs_of: dict[str, list[Run]] = field(default_factory=dict)  # by check
     setting: Setting | None = None  # None if nothing could run
     mapped_cuda: bool = False
+    notes: list[str] = field(default_factory=list)  # on how the script was run
 
     def whole_runs(self) -> list[Run]:
         """Those with all the job's ranks, the main training run first."""
@@ -49,7 +49,8 @@ def job_result(outcome: Outcome) -> JobResult:
     return JobResult(
         name=job.name,
         status=status,
-        message=" ".join(filter(None, [message, _MAPPED if outcome.mapped_cuda and status == "pass" else ""])),
+        message=" ".join(filter(None, [message, *(outcome.notes if status == "pass" else ())])),
+        notes=outcome.notes,
         scenario=str(job.source) if job.source else None,
         world_size=job.world_size,
         backend=outcome.setting.backend if outcome.setting else job.backend,

@@ -60,6 +60,7 @@ class Assembly:
             allow_unverified=scenario.allow_unverified,
             strict=scenario.strict,
             start=scenario.start,
+            cuda_on_cpu=scenario.cuda_on_cpu,
         )
         self._check_layout(job)
         try:
@@ -104,6 +105,8 @@ class Assembly:
                 f"world_size {job.world_size} does not divide by model_parallel_size {job.model_parallel_size}; "
                 f"use a world_size that is a multiple of {job.model_parallel_size}",
             )
+        if job.cuda_on_cpu == "on" and (job.backend == "nccl" or job.device == "cuda"):
+            raise self._error(["cuda_on_cpu"], "this job runs on real GPUs; remove the key, or use backend gloo")
         if job.backend == "nccl" and job.device == "cpu":
             raise self._error(["device"], "nccl carries CUDA tensors only; remove device, or use backend gloo")
 

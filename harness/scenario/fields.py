@@ -76,6 +76,11 @@ Mode = Annotated[
     _spelled(_MODES),
     WithJsonSchema({"enum": ["strict", "warn", "off", "fast", True, False]}),
 ]
+Switch = Annotated[
+    Literal["auto", "on", "off"],
+    _spelled({"on": ("true", "yes"), "off": ("false", "no")}),
+    WithJsonSchema({"enum": ["auto", "on", "off", True, False]}),
+]
 Strategy = AnyCase[Literal["ddp", "fsdp", "tensor", "spatial"]]
 Backend = AnyCase[Literal["gloo", "nccl", "auto"]]
 Seconds = Annotated[

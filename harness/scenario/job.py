@@ -59,6 +59,7 @@ class Invocation:
     overrides: tuple[str, ...] = ()  # --set
     checks: tuple[str, ...] = ()  # --checks
     script: tuple[str, ...] = ()  # SCRIPT and ARGS of `harness check`
+    is_module: bool = False  # -m
     strict: bool = False
     accept: tuple[str, ...] = ()
     text: str | None = None  # a scenario that came from no file
@@ -90,6 +91,8 @@ class Job:
     accept: tuple[tuple[str, str], ...] = ()  # a check, and the code of a finding or a reason
     names_checks: bool = False  # otherwise its checks are the defaults
     start: Literal["auto", "fork", "spawn"] = "auto"
+    cuda_on_cpu: Literal["auto", "on", "off"] = "auto"
+    asked_world_size: int | None = None  # where the script fixes another one
     invocation: Invocation = field(default=Invocation(), compare=False)
 
     @property

@@ -52,23 +52,29 @@ def script_job(
     only: Sequence[str] = (),
     strict: bool = False,
     accept: Sequence[str] = (),
+    is_module: bool = False,
+    cuda_on_cpu: str | None = None,
 ) -> list[Job]:
     """The job of `harness check`, or several if `overrides` make a matrix. Raises UsageError."""
-    root = from_python({"workload": {"script": script, "args": list(args)}}, "")
+    root = from_python({"workload": {"module" if is_module else "script": script, "args": list(args)}}, "")
     options: list[str] = []
     for keys, value in [
         (["world_size"], world_size),
         (["workload", "steps"], steps),
         (["workload", "global_batch"], global_batch),
         (["timeout"], timeout),
+        (["cuda_on_cpu"], cuda_on_cpu),
     ]:
         if value is not None:
             option = "--" + keys[-1].replace("_", "-")
             root = assign(root, keys, from_python(value, option))
             options += [option, str(value)]
     command = (os.fspath(script), *args)
-    invocation = Invocation(tuple(options), tuple(overrides), tuple(checks or ()), command, strict, tuple(accept))
-    return _selected(_jobs(Document(root, Path.cwd(), Path(script).stem), catalog, invocation), only)
+    invocation = Invocation(
+        tuple(options), tuple(overrides), tuple(checks or ()), command, is_module, strict, tuple(accept)
+    )
+    name = os.fspath(script).rpartition(".")[2] if is_module else Path(script).stem
+    return _selected(_jobs(Document(root, Path.cwd(), name), catalog, invocation), only)
 
 
 def _selected(found: list[tuple[Job, str]], only: Sequence[str]) -> list[Job]:

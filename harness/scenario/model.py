@@ -16,6 +16,7 @@ from harness.scenario.fields import (
     Size,
     Step,
     Strategy,
+    Switch,
     Text,
     VariableName,
 )
@@ -100,3 +101,4 @@ class Scenario(Axes):
     strict: bool = Field(False, description="Warnings fail.")
     accept: OneOrMany[Accepted] = Field([], description="Findings, or reasons for unverified, that are intended.")
     start: AnyCase[Literal["auto", "fork", "spawn"]] = Field("auto", description="How a node starts its ranks.")
+    cuda_on_cpu: Switch = Field("auto", description="Whether the CPU stands in for CUDA; auto: if the script needs it.")

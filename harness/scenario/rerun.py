@@ -40,6 +40,7 @@ def rerun_command(job: Job, check_name: str, further: Sequence[str] = ()) -> str
     secrets = Secrets.of(job)
     options = list(map(secrets.mask_word, options))
     if asked.script:
+        options += ["-m"] * asked.is_module
         return shlex.join(
             ["harness", "check", *options, _path(asked.script[0]), *map(secrets.mask_word, asked.script[1:])]
         )

@@ -11,7 +11,6 @@ ENTRIES = [
     entry | {"path": manifest.with_name(f"{entry['name']}.py")}
     for manifest in sorted(ZOO.rglob("manifest.json"))
     for entry in json.loads(manifest.read_text())
-    if "spawn" not in entry["name"]
 ]
 FAULTS = [entry for entry in ENTRIES if entry["fault"]]
 RESUME = {"resume": {"args": ["--steps", "{steps}", "--checkpoint", "{checkpoint}"]}}

@@ -5,16 +5,11 @@ from collections import defaultdict
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
-from harness.checks.data.overlap import Overlap as Overlap
-from harness.checks.data.overlap import by_contents as by_contents
-from harness.checks.data.overlap import by_indices as by_indices
-from harness.checks.data.overlap import uses_indices as uses_indices
-from harness.checks.data.repeated import repeats_on_purpose as repeats_on_purpose
-from harness.checks.data.shares import overlapping_shares as overlapping_shares
+from harness.checks.data.model_groups import other_samples_in_group
 from harness.checks.data.shares import repeating_workers, share_sketch
 from harness.checks.data.sharing import Sharing, examine_sharing
-from harness.checks.training import data_ranks, observe, require_training
-from harness.evidence.instruments import RecordEpochShare, RecordSamples
+from harness.checks.training import data_ranks, observe, require_training, undeclared_model_parallelism
+from harness.evidence.instruments import RecordEpochShare, RecordReplicatedInputs, RecordSamples
 from harness.evidence.run import RankEvidence
 from harness.evidence.training import Samples
 from harness.results.verdict import Finding
@@ -33,8 +28,11 @@ def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
     ranks = data_ranks(run)
     epochs_compared, same_order = _epoch_order(ranks)
     sharing = examine_sharing(job, runs, ranks, run.ranks) if len(ranks) > 1 else Sharing()
+    if sharing.findings and (doubt := undeclared_model_parallelism(job, run)):
+        sharing = Sharing(doubt=doubt)
     if findings := sorted(
-        [*sharing.findings, *repeating_workers(ranks), *same_order], key=lambda finding: finding.step or 0
+        [*other_samples_in_group(run), *sharing.findings, *repeating_workers(ranks), *same_order],
+        key=lambda finding: finding.step or 0,
     ):
         return failed(findings)
     require_training(run)
@@ -106,4 +104,4 @@ def _epoch_order(ranks: list[RankEvidence]) -> tuple[bool, list[Finding]]:
     return compared, []
 
 
-CHECK = Definition("data", DataOptions, judge, records(RecordSamples(), RecordEpochShare()))
+CHECK = Definition("data", DataOptions, judge, records(RecordSamples(), RecordEpochShare(), RecordReplicatedInputs()))

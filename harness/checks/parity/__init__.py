@@ -4,6 +4,7 @@ The ranks run as written, and record. Copies of the script then replay one rank 
 Where that settles nothing, as for a loss that spans ranks, one process trains on the ranks' joined batches.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
 from pydantic import ByteSize, Field
@@ -11,11 +12,12 @@ from pydantic import ByteSize, Field
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, undecided
 from harness.checks.parity import causes, findings, limits, trial
 from harness.checks.parity.conclusion import Conclusion, conclude
-from harness.checks.training import observe, require_training, tensors_of
+from harness.checks.training import observe, require_training, stages_of, tensors_of, undeclared_model_parallelism
 from harness.errors import Unverified
-from harness.evidence.instruments import Recorder, RecordForReplay
+from harness.evidence.instruments import Recorder, RecordForReplay, RecordMicroBatches
 from harness.evidence.replay import Replayed
 from harness.evidence.spec import Setting
+from harness.evidence.training import Samples
 from harness.scenario.job import Job
 from harness.scenario.options import Options
 
@@ -28,7 +30,7 @@ class ParityOptions(Options):
 
 def recorders(job: Job, options: ParityOptions, setting: Setting) -> Iterator[Recorder]:
     if job.world_size > 1:
-        yield from trial.RECORDERS
+        yield from (*trial.RECORDERS, RecordMicroBatches())
         # Recording would disturb the timing of a GPU's steps, and the memory that `compare` measures.
         if setting.device == "cpu" and "compare" not in job.checks:
             yield RecordForReplay(folder=trial.SHARED_FOLDER, max_bytes=options.max_scratch)
@@ -41,10 +43,17 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     require_training(main)
     if any(info.opaque for info in tensors_of(main.ranks[0]).values()):
         message = "the parameters are sharded in a way that does not say which part a rank holds"
-        raise Unverified("unknown_sharding", message, "FSDP2 and tensor parallelism each work alone. Check them so.")
+        raise Unverified("unknown_sharding", message, "Leave parity out, or accept this reason.")
+    same_samples = len({tuple(rank.steps[0][Samples].rows) for rank in main.ranks[:2]}) == 1
+    if same_samples and (doubt := undeclared_model_parallelism(job, main)):
+        raise doubt
+    if finding := findings.of_micro_batches(main):
+        return failed([finding])
     recording = trial.record(job, runs, options.max_scratch)
     if not job.is_script:  # it draws no noise, and one process's own batches test its sampler too
         return _verdict(conclude(trial.replay_joined(recording, options.max_scratch, feed=False)))
+    if recording.has_stages:
+        return _verdict(_of_pipeline(recording, options))
     copies = _on_copies(recording, options)
     if not _needs_joined(copies):
         return _verdict(copies)
@@ -53,6 +62,26 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     except Unverified as obstacle:
         joined = Conclusion(copies.trial, [], copies.base, obstacle=obstacle)
     return _verdict(_weigh_up(copies, joined))
+
+
+def _of_pipeline(recording: trial.Recording, options: ParityOptions) -> Conclusion:
+    """No copy of the script can be one stage, so one process holds the whole model."""
+    holders = Counter(
+        name for stage in {stages_of(r): r for r in recording.run.ranks}.values() for name in tensors_of(stage)
+    )
+    if shared := [name for name, count in holders.items() if count > 1]:
+        message = f"several stages of the pipeline have a parameter named {shared[0]}"
+        hint = "Cut the stages out of the whole model so that they keep its names, as deleting its other layers does."
+        raise Unverified("other_tensors", message, hint)
+    joined = conclude(trial.replay_joined(recording, options.max_scratch, feed=True))
+    if _averages_sums(joined, joined.trial) and joined.may_sum:
+        joined.failure, joined.obstacle = None, _summed_loss(None)
+    return joined
+
+
+def _averages_sums(joined: Conclusion, of: trial.Trial) -> bool:
+    """With a fixed per-rank batch, averaging the ranks' sums is a choice of scale."""
+    return bool(joined.mismatch and causes.is_scaled_by(joined.mismatch, 1 / of.shares) and not of.fixes_global_batch)
 
 
 def _on_copies(recording: trial.Recording, options: ParityOptions) -> Conclusion:
@@ -87,8 +116,7 @@ def _weigh_up(copies: Conclusion, joined: Conclusion) -> Conclusion:
     if joined.matches:
         return copies if copies.matches else joined
     shares, is_global = copies.trial.shares, copies.trial.fixes_global_batch
-    # With a fixed per-rank batch, averaging the ranks' sums is a choice of scale.
-    averages_sums = joined.mismatch and causes.is_scaled_by(joined.mismatch, 1 / shares) and not is_global
+    averages_sums = _averages_sums(joined, copies.trial)
     if copies.matches:
         if joined.mismatch and copies.pools_samples and not (joined.mismatch.scale or copies.other_targets):
             copies.warnings.append(findings.of_own_batch(joined.mismatch))

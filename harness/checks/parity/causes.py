@@ -124,7 +124,7 @@ def _terms_weighed_otherwise(step: Measured) -> str | None:
 
 
 def _of_joined(trial: Trial, step: Measured) -> str:
-    count, losses = trial.shares, [own.loss or 0.0 for own in step.ranks.values()]
+    count, losses = trial.shares, [own.loss for own in step.ranks.values() if own.loss is not None] or [0.0]
     loss = step.references[0].loss
     same_loss = bool(loss) and math.isclose(sum(losses) / len(losses), loss or 0, rel_tol=1e-5)
     scaled = f"It is {_times(step.scale)} the reference. " if step.scale else ""

@@ -6,7 +6,8 @@ from harness.checks.parity.limits import Limit
 from harness.checks.parity.measure import Measured
 from harness.checks.parity.trial import Trial
 from harness.checks.training import group_ranks_by
-from harness.evidence.training import Gradients, Layout
+from harness.evidence.run import Run
+from harness.evidence.training import Gradients, Layout, MicroBatches
 from harness.results.verdict import Finding
 
 _SETTINGS = {"lr": "the learning rate", "initial_lr": "the base learning rate"}
@@ -103,6 +104,23 @@ def of_settings(trial: Trial, step: Measured) -> Finding | None:
         finding.message += f" with the same global batch{factor}"
         finding.hint = f"Let {what} follow the global step, and neither the number of ranks nor a rank's own samples."
     return finding
+
+
+def of_micro_batches(run: Run) -> Finding | None:
+    """One process with the same schedule makes the same mistake, so no comparison would show it."""
+    summed = [(step.number, rank.rank, step[MicroBatches].summed_means) for rank in run.ranks for step in rank.steps]
+    if not (first := min((entry for entry in summed if entry[2]), default=None)):
+        return None
+    number, rank, count = first
+    return Finding(
+        code="micro_batches_summed",
+        message=f"at step {number}, the pipeline adds up the gradients of {count} micro-batches whose losses are "
+        f"means, so the gradient is {count} times that of the whole batch",
+        rank=rank,
+        ranks=[one.rank for one in run.ranks],
+        step=number,
+        hint="Give the schedule scale_grads=True, or let its loss_fn return a sum.",
+    )
 
 
 def of_batch_norm(trial: Trial) -> Finding | None:

@@ -175,7 +175,7 @@ def _measure_weights(step: Measured, infos: Infos) -> None:
             name
             for name, difference in comparison.weights.items()
             if _exceeds(
-                difference, held[name], _UNITS_BETWEEN_STEPS if name in comparison.sparse else held[name].sharded
+                difference, held[name], _UNITS_BETWEEN_STEPS if name in comparison.summed_late else held[name].sharded
             )
         ]:
             step.wrong_weights[rank] = wrong

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.checks.base import Runs
 from harness.checks.liveness.blame import explain
-from harness.checks.training import data_ranks, tensors_of, training
+from harness.checks.training import data_ranks, stages_of, tensors_of, training
 from harness.errors import Unverified
 from harness.evidence import instruments
 from harness.evidence.instruments import Intervention, RecordForReplay, Replay, ReplayJoined, ReplayRank
@@ -43,6 +43,10 @@ class Recording:
         recorded = min(min(rank[Recorded].steps, len(rank.steps)) for rank in self.run.ranks)
         uneven = (n for n in range(recorded) if len({rank.steps[n][Joins].ended for rank in self.run.ranks}) > 1)
         return next(uneven, recorded)
+
+    @property
+    def has_stages(self) -> bool:
+        return any(map(stages_of, self.run.ranks))
 
     @property
     def shortage(self) -> str | None:
@@ -181,9 +185,10 @@ def replay_joined(as_written: Recording, max_bytes: int | None, feed: bool) -> T
         switches.append(instruments.SynchronizeBatchNorm())
     recording = in_full_precision(as_written, max_bytes, *switches)
     leaders = [rank.rank for rank in data_ranks(recording.run)] if feed else []
-    return _replay(
-        recording, ReplayJoined(folder=recording.folder, ranks=job.world_size, data_ranks=leaders), "reference"
+    replay = ReplayJoined(
+        folder=recording.folder, ranks=job.world_size, data_ranks=leaders, has_stages=recording.has_stages
     )
+    return _replay(recording, replay, "reference")
 
 
 def in_full_precision(as_written: Recording, max_bytes: int | None, *switches: Intervention) -> Recording:

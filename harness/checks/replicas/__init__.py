@@ -19,14 +19,13 @@ from harness.checks.training import (
     model_signature,
     observe,
     require_training,
+    stages_of,
     tensors_of,
+    undeclared_model_parallelism,
 )
 from harness.evidence.instruments import RecordUntrainedModels
-from harness.evidence.run import RankEvidence as RankEvidence
 from harness.evidence.run import Run
 from harness.evidence.training import FinalWeights, Joins, Layout, Weights
-from harness.evidence.training import Gradients as Gradients
-from harness.evidence.training import Step as Step
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import OneOrMany, Options
@@ -57,6 +56,8 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     series = {rank: {"differs": row} for rank, row in differs.items()}
 
     if (first := next((number for number, split in enumerate(splits) if split), None)) is not None:
+        if (doubt := undeclared_model_parallelism(job, run)) and (not first or _have_one_loss(run)):
+            raise doubt
         return failed([_divergence(run, first, splits[first])], rank_series=series)
     if cohorts and (finding := _uneven_steps(run, cohorts)):
         return failed([finding], rank_series=series)
@@ -71,6 +72,8 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     whole_tensors = {name for held in infos for name, info in held.items() if not info.sharded}
     is_split = job.model_parallel_size > 1 or len(data_ranks(run)) < job.world_size
     if (alone := sorted(whole_tensors - compared - ignored)) and not is_split:
+        if doubt := undeclared_model_parallelism(job, run):
+            raise doubt
         message = f"the ranks hold different models, so {wording.listing(alone)} had no replica to be compared with"
         hint = (
             "If they are parts of one model, set model_parallel_size. If they are a rank's own, list them under"
@@ -100,12 +103,16 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     )
 
 
+def _have_one_loss(run: Run) -> bool:
+    return len({rank.steps[0].loss for rank in run.ranks[:2]}) == 1
+
+
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 
 def _cohorts(run: Run, ignored: set[str], model_parallel_size: int) -> Cohorts:
-    holders: dict[tuple[str, str], list[int]] = defaultdict(list)
+    holders: dict[tuple[str, str, tuple[int, ...]], list[int]] = defaultdict(list)
     infos = [tensors_of(rank) for rank in run.ranks]
     initial = [
         {name: digest for step in rank.steps for name, digest in step[Weights].initial.items()} for rank in run.ranks
@@ -115,9 +122,9 @@ def _cohorts(run: Run, ignored: set[str], model_parallel_size: int) -> Cohorts:
     for rank, held in enumerate(infos):
         for name, info in held.items():
             if name not in ignored:
-                holders[name, info.shard].append(rank)
+                holders[name, info.shard, stages_of(run.ranks[rank])].append(rank)
     cohorts: Cohorts = defaultdict(list)
-    for (name, _), ranks in holders.items():
+    for (name, *_), ranks in holders.items():
         groups = [ranks]
         # What never was the same may be one name for different parts of a model, as in pipeline stages.
         if len({initial[rank][name] for rank in ranks}) > 1:

@@ -109,6 +109,9 @@ class Listener(Generic[InstrumentT]):
     def before_clip(self, parameters: list[Tensor]) -> None:
         pass
 
+    def before_engine_step(self, model: nn.Module) -> None:
+        """DeepSpeed is about to clip and apply the gradients, which it keeps apart from the parameters."""
+
     def on_step_skipped(self) -> None:
         """By GradScaler."""
 

@@ -21,10 +21,17 @@ from harness.evidence.training import Overview, Step
 from harness.rank import names, tensors
 from harness.rank.channel import Channel
 from harness.rank.groups import Groups
-from harness.rank.hooks import loaders, modules, optimizers, seeding
+from harness.rank.hooks import loaders, modules, optimizers, seeding, sharding
 from harness.rank.hooks.boundary import Boundary
 from harness.rank.hooks.events import Forward, Listener
 
+_HOOKS = (
+    modules.ModuleHooks,
+    loaders.LoaderHooks,
+    optimizers.OptimizerHooks,
+    seeding.SeedHooks,
+    sharding.ShardingHooks,
+)
 _MOST_SKIPPED_IN_A_ROW = 100  # GradScaler has by then halved its scale to nothing
 _MOST_NONFINITE_IN_A_ROW = 1000  # backward passes, of a script that itself skips such steps
 _MOST_FORWARDS = 4096  # between two steps; a long evaluation may keep gradients on
@@ -85,7 +92,7 @@ class Observer:
             if event.startswith(("on_", "before_", "after_")):
                 own = (listener for listener in self._listeners if getattr(type(listener), event) is not default)
                 self._handlers[event] = [getattr(listener, event) for listener in own]
-        for hooks in (modules.ModuleHooks, loaders.LoaderHooks, optimizers.OptimizerHooks, seeding.SeedHooks):
+        for hooks in _HOOKS:
             hooks(self)
         os.register_at_fork(after_in_child=self._fall_silent)
         self.send_overview()

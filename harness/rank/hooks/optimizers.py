@@ -11,6 +11,7 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from harness.rank import flat_shards
 from harness.rank.patching import Function, wrap
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class OptimizerHooks:
 
     def _clip(self, clip: Function, /, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        self._observer.emit("before_clip", listed)
+        self._observer.emit("before_clip", flat_shards.expand(listed))
         return clip(listed, *args, **kwargs)
 
 
@@ -108,7 +109,7 @@ def _steps_on_stack(least: int = 1) -> int:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return flat_shards.of_optimizer(optimizer)
 
 
 def learning_rates(optimizer: Optimizer) -> list[float]:

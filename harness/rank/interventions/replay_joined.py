@@ -77,7 +77,7 @@ class JoinedReplayer(Replayer[ReplayJoined]):
             export = exports.pending.popleft()
             for rank in self.compared:
                 if stored := self.of_rank(rank).exports.get(export.name):
-                    found = difference(self.reader.load(stored), export.local[storage.block_of(stored)])
+                    found = difference(self.reader.load(stored), storage.part_of(export.local, stored))
                     self.comparison(rank).exports[export.name] = found
 
     def step_records(self) -> Iterator[Kind]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -114,6 +115,18 @@ class RankReplayer(Replayer[ReplayRank]):
     def before_clip(self, parameters: list[Tensor]) -> None:
         self._average()
 
+    def before_engine_step(self, model: nn.Module) -> None:
+        utils, held = sys.modules["deepspeed.utils"], dict(model.named_parameters())
+        gradients = {name: utils.safe_get_full_grad(p) for name, p in held.items() if p.requires_grad}
+        carriers = {name: _carrying(gradient) for name, gradient in gradients.items() if gradient is not None}
+        try:
+            self._copies.average(f"engine {self.observer.step.number}", carriers)
+        except OutOfStep:
+            self.observer.park()
+        for name, carrier in carriers.items():
+            utils.safe_set_full_grad(held[name], carrier.grad)
+        self._is_averaged = True
+
     def before_step(self, optimizer: Optimizer) -> None:
         self._average()
         super().before_step(optimizer)
@@ -189,6 +202,13 @@ class RankReplayer(Replayer[ReplayRank]):
         for name, generator in self.places.generators().items():
             if states and name in states:
                 generators.load_state(generator, self.reader.load(states[name]))
+
+
+def _carrying(gradient: Tensor) -> Tensor:
+    """A stand-in for its parameter, which ZeRO 3 does not hold whole."""
+    carrier = gradient.detach()
+    carrier.grad = gradient.detach()
+    return carrier
 
 
 def _scaled(factor: float, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
@@ -17,9 +18,9 @@ from harness import torch_compat
 from harness.evidence.instruments import RecordLayout
 from harness.evidence.record import Kind
 from harness.evidence.training import Joins, Layout
-from harness.rank import tensors
-from harness.rank.hooks.events import Listener
-from harness.rank.patching import Function, wrap
+from harness.rank import names, tensors
+from harness.rank.hooks.events import Call, Forward, Listener
+from harness.rank.patching import Function, after_import, wrap
 
 
 class LayoutRecorder(Listener[RecordLayout]):
@@ -34,6 +35,18 @@ class LayoutRecorder(Listener[RecordLayout]):
         self._frozen = WeakIdKeyDictionary()  # parameter -> whether it was frozen when it was last wrapped
         wrap(DistributedDataParallel, "__init__", self._note_wrapping)
         wrap(Join, "__exit__", self._note_join)
+        self._stages: list[int] = []
+        self._pipeline: list[int] = []  # its ranks
+        self._collectives, self._collectives_in_forward = 0, False
+        after_import(torch_compat.pipeline_stage.module, self._watch_stages)
+
+    def before_forward(self, forward: Forward, model: nn.Module, call: Call) -> None:
+        if not self.observer.has_stepped:
+            self._collectives = self.observer.groups.collectives()
+
+    def after_forward(self, forward: Forward, model: nn.Module, call: Call, output: object) -> None:
+        if not self.observer.has_stepped and forward.with_grad:
+            self._collectives_in_forward |= self.observer.groups.collectives() > self._collectives
 
     def before_step(self, optimizer: Optimizer) -> None:
         with_gradients = tensors.gradients_of(self.observer.optimized)
@@ -54,6 +67,8 @@ class LayoutRecorder(Listener[RecordLayout]):
         late = [name for name, parameter in trained.items() if parameter not in self._frozen]
         return Layout(
             data_rank=self._data_rank(parameters, any(isinstance(module, FSDPModule) for module in modules)),
+            stages=self._stages,
+            collectives_in_forward=self._collectives_in_forward,
             ddp=bool(self._frozen),
             ddp_join=any(torch_compat.join_config.of(wrapper).enable for wrapper in self._wrappers),
             groups={name: group for name, parameter in parameters.items() if (group := self._groups.get(parameter))},
@@ -71,6 +86,7 @@ class LayoutRecorder(Listener[RecordLayout]):
         rank, model_group_size = self.observer.assignment.rank, self.observer.program.model_group_size
         if model_group_size > 1:
             return rank // model_group_size
+        past_first_stage = rank - min(self._pipeline, default=rank)
         for parameter in parameters.values():
             if group := self._groups.get(parameter):
                 return int(group.index(rank))
@@ -78,8 +94,20 @@ class LayoutRecorder(Listener[RecordLayout]):
                 split = [dim for dim, placement in enumerate(parameter.placements) if placement != Replicate()]
                 # FSDP's own dimension comes first, and its ranks each have their own samples.
                 if len(split) > has_fsdp:
-                    return min(dist.get_process_group_ranks(parameter.device_mesh.get_group(split[-1])))
-        return rank
+                    return (
+                        min(dist.get_process_group_ranks(parameter.device_mesh.get_group(split[-1]))) - past_first_stage
+                    )
+        return rank - past_first_stage
+
+    def _watch_stages(self, module: ModuleType) -> None:
+        wrap(torch_compat.pipeline_stage.value, "__init__", self._note_stage)
+
+    def _note_stage(self, init: Function, stage: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(stage, *args, **kwargs)
+        self.observer.names.stages.add(names.unwrapped(stage.submod))
+        if len(ranks := dist.get_process_group_ranks(stage.group or dist.group.WORLD)) > 1:
+            self._stages.append(stage.stage_index)
+            self._pipeline = ranks
 
     def _note_join(self, leave: Function, *args: Any) -> None:
         leave(*args)

@@ -1,5 +1,7 @@
 """The narrowest dtypes in which gradients are computed and carried."""
 
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +11,9 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim import Optimizer
 
 from harness import torch_compat
-from harness.evidence.instruments import RecordPrecision
+from harness.evidence.instruments import RecordCudaAmp, RecordPrecision
 from harness.evidence.record import Kind
-from harness.evidence.training import Precision
+from harness.evidence.training import CudaAmp, Precision
 from harness.rank import flight_recorder, tensors
 from harness.rank.hooks.events import Listener
 from harness.rank.patching import Function, wrap
@@ -43,3 +45,20 @@ class PrecisionRecorder(Listener[RecordPrecision]):
             return
         if isinstance(output, Tensor) and output.requires_grad and output.itemsize == 2:
             self._record.computed_in = tensors.dtype_name(output.dtype)
+
+
+class CudaAmpRecorder(Listener[RecordCudaAmp]):
+    def install(self) -> None:
+        self._record = CudaAmp()
+        wrap(torch.autocast, "__init__", functools.partial(self._note, "device_type"))
+        wrap(torch.amp.GradScaler, "__init__", functools.partial(self._note, "device"))
+
+    def run_records(self, is_end: bool) -> Iterator[Kind]:
+        yield self._record
+
+    def _note(self, device: str, init: Function, /, *args: Any, **kwargs: Any) -> None:
+        init(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            call = inspect.signature(init).bind(*args, **kwargs).arguments
+            is_on = call.get("enabled", True) and call.get("dtype") != torch.float32
+            self._record.was_switched_off |= bool(is_on) and str(call.get(device, "cuda")).startswith("cuda")

@@ -1,7 +1,6 @@
 """Records what a rank trains on and what it gets, for `parity` to replay."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -54,7 +53,8 @@ class ReplayRecorder(Listener[RecordForReplay]):
     def install(self) -> None:
         assignment = self.observer.assignment
         folder = Path(assignment.scratch, self.options.folder)
-        self._writer = Writer(folder, assignment.rank, int(os.environ["LOCAL_WORLD_SIZE"]), self.options.max_bytes)
+        ranks_on_node = int(assignment.variables["LOCAL_WORLD_SIZE"])
+        self._writer = Writer(folder, assignment.rank, ranks_on_node, self.options.max_bytes)
         self._places = places.Places(self.observer)
         self.progress = Recorded()
         self._step = StepRecording()

@@ -10,6 +10,7 @@ from harness.evidence.record import Kind
 from harness.evidence.training import FinalWeights, UntrainedModels, Weights
 from harness.rank import names, tensors
 from harness.rank.hooks.events import Call, Forward, Listener
+from harness.rank.hooks.optimizers import parameters_of
 
 
 class WeightRecorder(Listener[RecordWeights]):
@@ -53,12 +54,14 @@ class UntrainedModelRecorder(Listener[RecordUntrainedModels]):
     def step_records(self) -> Iterator[Kind]:
         record, known = UntrainedModels(), self.observer.names
         # A GAN's generator is called a step before it is first trained.
-        optimized = {id(p) for one in self.observer.optimizers() for group in one.param_groups for p in group["params"]}
+        optimized = {id(p) for one in self.observer.optimizers() for p in parameters_of(one)}
         while self._called:
             model, prefix = self._called.popitem()[1]
             if not known.knows(model):
                 parameters = {
-                    name: p for name, p in names.parameters_in(model, prefix).items() if id(p) not in optimized
+                    name: p
+                    for name, p in names.parameters_in(model, prefix, masters=True).items()
+                    if id(p) not in optimized
                 }
                 for digests, held in (
                     (record.parameters, parameters),

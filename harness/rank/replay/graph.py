@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness import torch_compat
 from harness.evidence.replay import LossTerm
-from harness.rank import tensors
+from harness.rank import flat_shards, tensors
 
 Node = Any
 Sketch = dict[int, list[float]]  # size of a parameter -> the norms and projections of such parameters' gradients
@@ -63,7 +63,7 @@ class GradientSketch:
         add = own(self._add, synchronize=False)
         for node in _all_nodes(roots):
             if _is_leaf(node):
-                self._handles.append(node.register_prehook(add))
+                self._handles.append(node.register_prehook(functools.partial(add, node.variable)))
             elif samples > 1 and _operation(node) in _PAIRWISE:
                 self.compares_samples |= _compares_samples(node, samples)
 
@@ -72,9 +72,12 @@ class GradientSketch:
             handle.remove()
         return {size: total.tolist() for size, total in self._sums.items()}
 
-    def _add(self, gradients: tuple[Tensor | None]) -> None:
-        if gradients[0] is None or not (flat := tensors.dense(gradients[0]).flatten()).numel():
-            return
+    def _add(self, parameter: Tensor, gradients: tuple[Tensor | None]) -> None:
+        if gradients[0] is not None and (flat := tensors.dense(gradients[0]).flatten()).numel():
+            for part in flat_shards.split_gradient(parameter, flat):
+                self._add_part(part)
+
+    def _add_part(self, flat: Tensor) -> None:
         flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
         taken = flat[:: max(1, len(flat) // _PROJECTED)][:_PROJECTED].double()
         projections = _signs(flat.device)[:, : len(taken)].mv(taken) * math.sqrt(len(flat) / len(taken))

@@ -46,7 +46,7 @@ class Places:
 
     def is_optimized(self, model: nn.Module) -> bool:
         held = {id(parameter) for optimizer in self._observer.optimizers() for parameter in parameters_of(optimizer)}
-        return any(id(parameter) in held for parameter in model.parameters())
+        return any(id(parameter) in held for parameter in names.parameters_in(model, masters=True).values())
 
     def state(self, forward: Forward, model: nn.Module) -> str:
         return f"{self.model(model)} {forward.with_grad}"

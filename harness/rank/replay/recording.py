@@ -1,5 +1,6 @@
 """What a rank records of a step, so that one process can replay it: JSON that points into safetensors files."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +19,11 @@ class Stored(Record):
     order: list[int]  # its dimensions in memory, outermost first: kernels round otherwise in another layout
     whole: list[int]  # the shape of the tensor that it is a part of
     offsets: list[int] | None = None  # of a shard
+    flat: bool = False  # a shard of the flattened tensor
     opaque: bool = False  # a shard whose place is unknown
+    summands: list[int] = []  # of a Partial gradient: the ranks whose parts add up to it...
+    divisor: int = 1  # ...and what that sum is divided by
+    parts: list["Stored"] = []  # those ranks' parts, once a replay has looked them up
     sparse: bool = False
 
 
@@ -83,6 +88,13 @@ def path_of(folder: Path, rank: int, step: int) -> Path:
 
 def read(folder: Path, rank: int, step: int) -> StepRecording:
     return StepRecording.model_validate_json(path_of(folder, rank, step).read_bytes())
+
+
+def read_with_summands(folder: Path, rank: int, step: int) -> StepRecording:
+    recorded, of_rank = read(folder, rank, step), functools.cache(lambda other: read(folder, other, step))
+    for name, gradient in recorded.gradients.items():
+        gradient.parts = [of_rank(other).gradients[name] for other in gradient.summands]
+    return recorded
 
 
 def fetches_of(folder: Path, rank: int, loader: str, steps: int) -> Iterator[RecordedFetch | None]:

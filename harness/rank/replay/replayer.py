@@ -93,7 +93,7 @@ class Replayer(Listener[ReplayT]):
             self._anchored.add(state)
             for path, parameter in names.parameters_in(model).items():
                 if id(parameter) not in self._unperturbed:
-                    self._anchor(parameter, lambda step, path=path: step.parameters.get(state, {}).get(path))  # type: ignore[misc]
+                    self._anchor(parameter, functools.partial(self._models_parameter, state, path))
         if forward.with_grad and self.options.perturbation:
             self._perturb(model)
         if calls := self.recorded.calls.get(key := self.places.call(forward, model)):
@@ -139,7 +139,7 @@ class Replayer(Listener[ReplayT]):
         self._anchored.clear()
 
     def _read(self, rank: int) -> StepRecording:
-        return recording.read(self.folder, rank, self.observer.step.number)
+        return recording.read_with_summands(self.folder, rank, self.observer.step.number)
 
     def _whole(self, pick: Pick, rank: int | None = None) -> Tensor | None:
         stored = pick(self.of_rank(self.source if rank is None else rank))
@@ -147,11 +147,18 @@ class Replayer(Listener[ReplayT]):
         return self.reader.load_whole(stored, everyones) if stored else None
 
     def _anchor(self, tensor: Tensor, pick: Pick) -> None:
-        stored, part = pick(self.recorded), tensors.local(tensor)
+        holders = self.compared if self.options.has_stages else [self.source]
+        holder = next((rank for rank in holders if pick(self.of_rank(rank))), self.source)
+        stored, part = pick(self.of_rank(holder)), tensors.local(tensor)
         if stored and stored.whole == list(part.shape) and not tensors.is_freed(part) and not _holds(part, stored):
-            whole = self._whole(pick)
+            whole = self._whole(pick, holder)
             if whole is not None:
                 part.copy_(whole)
+
+    def _models_parameter(self, state: str, path: str, step: StepRecording) -> Stored | None:
+        """A pipeline's stages are other models than the whole one, with the same paths in them."""
+        models = step.parameters.values() if self.options.has_stages else [step.parameters.get(state, {})]
+        return next((held[path] for held in models if path in held), None)
 
     def _anchor_hidden_forward(self) -> None:
         """A forward pass inside a compiled function gives no later chance."""
@@ -194,21 +201,23 @@ class Replayer(Listener[ReplayT]):
         return dict(zip(held, own.values(), strict=True)) if same_shapes and own.keys() != held.keys() else own
 
     def _compare_gradient(self, name: str, parameter: Tensor) -> None:
-        holders = [rank for rank in self.compared if name in self.of_rank(rank).weights]
+        holders = [rank for rank in self.compared if _has_elements(self.of_rank(rank).weights.get(name))]
         stored = {rank: self.of_rank(rank).gradients.get(name) for rank in holders}
         found = {} if parameter.grad is None else self._differences(parameter.grad, stored)
         for rank in holders:
             comparison = self.comparison(rank)
             if rank in found:
                 comparison.gradients[name] = found[rank]
-                comparison.sparse += [name] * bool(parameter.grad is not None and parameter.grad.is_sparse)
+                comparison.summed_late += [name] * bool((own := stored[rank]) and (own.sparse or own.summands))
             elif parameter.grad is not None:
                 (comparison.uncompared if stored[rank] else comparison.missing).append(name)
             elif stored[rank]:
                 comparison.extra.append(name)
 
     def _take_gradient(self, name: str, parameter: Tensor) -> None:
-        holder = next((rank for rank in self.compared if name in self.of_rank(rank).weights), None)
+        # A rank's shard of a flat parameter may hold nothing of this one.
+        ranks = (*self.compared, *(range(self.options.ranks) if name in self.recorded.weights else ()))
+        holder = next((rank for rank in ranks if _has_elements(self.of_rank(rank).weights.get(name))), None)
         if holder is None:
             return
         stored = self.of_rank(holder).gradients.get(name)
@@ -243,7 +252,7 @@ class Replayer(Listener[ReplayT]):
         for rank, part in stored.items():
             if part and not part.opaque and part.whole == list(whole.shape):
                 if (key := (part.key, *(part.offsets or ()))) not in known:
-                    known[key] = difference(self.reader.load(part), whole[storage.block_of(part)])
+                    known[key] = difference(self.reader.load(part), storage.part_of(whole, part))
                 found[rank] = known[key]
         return found
 
@@ -283,6 +292,10 @@ def difference(own: Tensor, reference: Tensor) -> Difference:
 def _holds(part: Tensor, stored: Stored) -> bool:
     """Hashing is faster than loading."""
     return stored.shape == list(part.shape) and storage.key_of(tensors.raw(part.permute(stored.order))) == stored.key
+
+
+def _has_elements(stored: Stored | None) -> bool:
+    return stored is not None and not (stored.flat and stored.shape == [0])
 
 
 def _optimizers_parameter(number: int, index: int, step: StepRecording) -> Stored | None:

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from torch import Tensor
 
 from harness import wording
-from harness.rank import tensors
+from harness.rank import flat_shards, tensors
 from harness.rank.replay.recording import StepRecording, Stored, path_of
 
 _OWN_FILE_FROM = 64 << 10  # bytes; smaller tensors share a file for each rank and step
@@ -47,6 +47,7 @@ class Writer:
             self._claim_room(content.size * (1 if is_shared else self._ranks_on_node))
             file = self._write(key, content)
         self._files[key] = file
+        summands, divisor = tensors.summands_of(tensor)
         return Stored(
             file=file,
             key=key,
@@ -55,6 +56,9 @@ class Writer:
             order=order,
             whole=info.shape,
             offsets=[block.start for block in tensors.block_of(tensor)] if info.sharded and not info.opaque else None,
+            flat=info.sharded and flat_shards.shard_of(tensor) is not None,
+            summands=summands,
+            divisor=divisor,
             opaque=info.opaque or part.numel() != tensors.local(tensor).numel(),
             sparse=tensor.is_sparse,
         )
@@ -102,6 +106,8 @@ class Reader:
 
     def load(self, stored: Stored) -> Tensor:
         """A new tensor on the CPU."""
+        if stored.parts:
+            return functools.reduce(Tensor.add_, map(self.load, stored.parts)).div_(stored.divisor)
         in_memory = [stored.shape[dim] for dim in stored.order]
         loaded = torch.empty(in_memory, dtype=getattr(torch, stored.dtype), device="cpu")
         if loaded.numel():
@@ -121,7 +127,7 @@ class Reader:
             if part and part.offsets is not None and part.whole == own.whole:
                 blocks.setdefault((*part.offsets, *part.shape), part)
         for part in blocks.values():
-            whole[block_of(part)] = self.load(part)
+            part_of(whole, part).copy_(self.load(part))
         return whole if sum(int(np.prod(part.shape)) for part in blocks.values()) == whole.numel() else None
 
     def _open(self, file: str) -> Any:
@@ -132,6 +138,6 @@ def key_of(content: NDArray[np.uint8]) -> str:
     return f"{xxhash.xxh3_64_hexdigest(content.data)}-{content.size}"
 
 
-def block_of(stored: Stored) -> tuple[slice, ...]:
-    """Where it lies in the whole tensor."""
-    return tuple(slice(at, at + size) for at, size in zip(stored.offsets or (), stored.shape, strict=False))
+def part_of(whole: Tensor, stored: Stored) -> Tensor:
+    block = tuple(slice(at, at + size) for at, size in zip(stored.offsets or (), stored.shape, strict=False))
+    return (whole.flatten() if stored.flat else whole)[block]

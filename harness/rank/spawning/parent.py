@@ -1,0 +1,163 @@
+"""The process that runs a spawning script's own start-up, and hands each process that it starts to a waiting rank."""
+
+import io
+import os
+import re
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import context, forkserver, get_start_method, popen_forkserver, reduction, resource_tracker, spawn
+from multiprocessing.process import BaseProcess
+from typing import NoReturn
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from harness import seeding
+from harness.evidence.assignment import Assignment
+from harness.evidence.instruments import CudaOnCpu
+from harness.evidence.run import Ended
+from harness.evidence.spec import Training
+from harness.rank import failures, process, programs
+from harness.rank.channel import Channel
+from harness.rank.groups import Groups
+from harness.rank.interventions.cuda_on_cpu import stand_in
+from harness.rank.patching import Function
+from harness.rank.spawning import starts
+from harness.rank.spawning.line import Line, Order
+
+Live = Callable[[Assignment, Channel, Groups, Callable[[], None]], NoReturn]
+_IS_RANK = Ended(how="unable", reason="parent_is_rank", message="the script trains in the process that starts others")
+_LACKS_TORCHRUN = re.compile(r"\b(LOCAL_)?(RANK|WORLD_SIZE)\b")
+
+
+class Parent:
+    def __init__(self, assignment: Assignment, channel: Channel, lines: list[Line], live: Live) -> None:
+        """`live` makes this process a rank that runs the given function."""
+        self._assignment, self._channel, self._lines, self._live = assignment, channel, lines, live
+        self._groups = Groups(assignment, channel)
+        self._started: list[BaseProcess] = []
+        self._pid = os.getpid()
+
+    def run(self, program: Training) -> NoReturn:
+        assert program.spawning
+        os.setsid()  # rank 0's process group ends with rank 0
+        os.register_at_fork(after_in_child=self._hang_up)
+        self._groups.install()
+        self._groups.before_init = self._refuse_joining
+        register_optimizer_step_pre_hook(self._refuse_training)
+        starts.on_start(program.spawning, self._start, self._check_count)
+        if isinstance(cuda := program.instruments.get(CudaOnCpu.__name__), CudaOnCpu):
+            stand_in().install(self._assignment, cuda)
+        if program.preseed:
+            seeding.seed_everything(self._assignment.setting.seed)
+        try:
+            programs.run_as_main(self._assignment, program)
+        except BaseException as error:
+            if failure := failures.report(self._assignment, error):
+                self._fail(failure)
+        process.wind_down()
+        self._end(None)
+
+    def _fail(self, failure: Ended) -> NoReturn:
+        if len(self._started) < len(self._lines) and _LACKS_TORCHRUN.search(failure.message):
+            self._end(_IS_RANK)
+        failure.message += " (in the process that starts the ranks)"
+        self._end(failure)
+
+    def _end(self, failure: Ended | None) -> NoReturn:
+        for line in self._lines:
+            with suppress(OSError):
+                line.order(Order(kind="end", failure=failure))
+        process.leave(0)
+
+    def _hang_up(self) -> None:
+        while self._lines:
+            self._lines.pop().connection.close()
+
+    def _check_count(self, count: int) -> None:
+        if not self._started and count not in (0, len(self._lines)):
+            self._end(starts.other_count(count, len(self._lines)))
+
+    def _refuse_joining(self, world_size: int | None) -> None:
+        if os.getpid() != self._pid:  # a helper, for all that was known
+            starts.give_up_for_parent(self._channel, starts.current_target())
+        if (world_size or 1) > 1 and any(one.is_alive() for one in self._started):
+            starts.give_up_for_parent(self._channel)
+        self._end(_IS_RANK)
+
+    def _refuse_training(self, *_: object) -> None:
+        if os.getpid() == self._pid and len(self._started) < len(self._lines):
+            self._end(_IS_RANK)
+
+    def _start(self, start: Function, child: BaseProcess) -> None:
+        if len(self._started) == len(self._lines):
+            # Either the ranks are about to say that there are more of them, or this is a second round.
+            for earlier in self._started:
+                earlier.join()
+            self._end(Ended(how="parked"))
+        line = self._lines[len(self._started)]
+        self._started.append(child)
+        if (getattr(child, "_start_method", None) or get_start_method()) == "fork":
+            self._fork(start, child, line)
+        else:
+            vars(child)["_Popen"] = lambda _: _Spawned(child, line)
+            start(child)
+
+    def _fork(self, start: Function, child: BaseProcess, line: Line) -> None:
+        """What a fork inherits cannot be sent, so the waiting rank gives its own descriptors to the fork."""
+        line.order(Order(kind="fork"))
+        assigned, descriptors = line.receive()
+        run = child.run
+        vars(child)["run"] = lambda: self._keep(Assignment.model_validate_json(assigned), run, *descriptors)
+        start(child)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _keep(self, assignment: Assignment, run: Callable[[], None], events: int, output: int, exit_code: int) -> None:
+        """Stays between the parent and the rank. A parent that learnt of a crash would kill the other ranks."""
+        if not (pid := os.fork()):
+            os.setsid()
+            process.begin_in_fork(assignment, output)
+            self._live(assignment, Channel(events), self._groups, lambda: starts.run_target(run))
+        forkserver.write_signed(exit_code, code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        while code:
+            signal.pause()
+
+
+class Inherited:
+    """A descriptor in the arguments of a spawned process, such as a queue's."""
+
+    received: list[int] = []
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def detach(self) -> int:
+        return self.received[self._index]
+
+
+class _Spawned(popen_forkserver.Popen):
+    """As with a fork server, the process is no child of this one, and its exit code comes through a pipe."""
+
+    DupFd = Inherited  # type: ignore[assignment]
+    _fds: list[int]
+
+    def __init__(self, child: BaseProcess, line: Line) -> None:
+        self._line = line
+        super().__init__(child)
+
+    def _launch(self, child: BaseProcess) -> None:
+        del vars(child)["_Popen"]
+        pickled = io.BytesIO()
+        context.set_spawning_popen(self)
+        try:
+            reduction.dump(spawn.get_preparation_data(child.name), pickled)
+            reduction.dump(child, pickled)
+        finally:
+            context.set_spawning_popen(None)
+        # This end stays open, so a crash never shows here: a parent that learnt of it would kill the other ranks.
+        self.sentinel, exit_code = os.pipe()
+        order = Order(kind="spawn", variables=dict(os.environ))
+        self._line.order(order, [exit_code, resource_tracker.getfd() or 0, *self._fds])
+        self._line.send(pickled.getvalue())
+        self.pid = forkserver.read_signed(self.sentinel)

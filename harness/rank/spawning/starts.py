@@ -1,0 +1,132 @@
+"""Tells the processes that a script starts for training from its helpers, and runs a single one in place."""
+
+import functools
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from multiprocessing import util
+from multiprocessing.process import BaseProcess
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from harness.evidence.position import is_users
+from harness.evidence.run import Ended
+from harness.evidence.spec import Spawning
+from harness.rank.channel import Channel
+from harness.rank.patching import Function, wrap
+
+_TORCH_SPAWN = sys.modules["torch.multiprocessing.spawn"]
+_OF_A_LAUNCHER = ("TORCHELASTIC_", "ROLE_", "GROUP_", "LT_", "PL_TRAINER_")
+PLACE_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def forget_torchrun(kept: dict[str, str]) -> None:
+    """Such a script is started by plain python."""
+    for name in list(os.environ):
+        if (name in PLACE_VARIABLES or name.startswith(_OF_A_LAUNCHER)) and name not in kept:
+            del os.environ[name]
+
+
+def on_start(spawning: Spawning, start_rank: Function, on_count: Callable[[int], None]) -> None:
+    """`start_rank(start, process)` replaces the start of what may be a rank. `on_count` is told torch's `nprocs`."""
+    pid = os.getpid()
+
+    def start(original: Function, process: BaseProcess) -> None:
+        if os.getpid() == pid and _may_be_rank(process, spawning):
+            start_rank(original, process)
+        else:
+            original(process)
+
+    def start_all(original: Function, /, fn: Function, args: Any = (), nprocs: int = 1, *rest: Any, **kw: Any) -> Any:
+        if os.getpid() == pid and spawning.target in (None, _name_of(fn)):
+            on_count(nprocs)
+        return original(fn, args, nprocs, *rest, **kw)
+
+    wrap(BaseProcess, "start", start)
+    wrap((torch.multiprocessing, _TORCH_SPAWN), "start_processes", start_all)
+
+
+def current_target() -> str | None:
+    """The function that this process was started for."""
+    current = multiprocessing.current_process()
+    return None if multiprocessing.parent_process() is None else _name_of(_function_of(current))
+
+
+def run_target(run: Callable[[], None]) -> None:
+    """Raises what the script raised, which torch's wrapper would turn into an exit code."""
+    try:
+        run()
+    except SystemExit as leaving:
+        if (cause := leaving.__context__) and cause.__traceback__ and _is_torchs(cause.__traceback__.tb_frame.f_code):
+            raise cause from cause.__cause__
+        raise
+
+
+def give_up_for_parent(channel: Channel, target: str | None = None, may_be_helper: bool = False) -> NoReturn:
+    """The runner starts the script again, as a parent."""
+    channel.stop(
+        Ended(
+            how="unable",
+            reason="own_processes",
+            message="the script starts its own training processes in a way that the harness cannot follow",
+            hint="Start all ranks from one parent that is no rank itself, in order and on one node. "
+            "Or let it run as one rank when RANK is set, as under torchrun.",
+            spawning=Spawning(target=target, may_be_helper=may_be_helper),
+        )
+    )
+
+
+def other_count(count: int, world_size: int, target: str | None = None) -> Ended:
+    return Ended(
+        how="unable",
+        reason="fixed_world_size",
+        message=f"the script starts {count} ranks whatever it is told, so it cannot be run with {world_size}",
+        hint="Let it start torch.cuda.device_count() ranks, or pass it {world_size} in its arguments.",
+        spawning=Spawning(target=target, ranks=count),
+    )
+
+
+def run_in_place(spawning: Spawning, channel: Channel) -> None:
+    """For a world of one. The observer is here, and the script may as well skip the start and call its function."""
+
+    def start(_: Function, process: BaseProcess) -> None:
+        run_target(process.run)
+        finished, writer = os.pipe()
+        os.close(writer)
+        util.Finalize(process, os.close, [finished])
+        ended = SimpleNamespace(pid=os.getpid(), returncode=0, poll=lambda *_: 0, wait=lambda *_: 0, close=lambda: None)
+        vars(process).update(_popen=ended, _sentinel=finished)
+
+    def check_count(count: int) -> None:
+        if count > 1:
+            channel.stop(other_count(count, 1))
+
+    on_start(spawning, start, check_count)
+
+
+def _may_be_rank(process: BaseProcess, spawning: Spawning) -> bool:
+    function = _function_of(process)
+    if spawning.target:
+        return _name_of(function) == spawning.target
+    code = getattr(function, "__code__", None)
+    return _is_torchs(getattr(vars(process).get("_target"), "__code__", None)) or bool(
+        code and is_users(code.co_filename)
+    )
+
+
+def _function_of(process: BaseProcess) -> Any:
+    target, args = vars(process).get("_target"), vars(process).get("_args", ())
+    function = args[0] if _is_torchs(getattr(target, "__code__", None)) else target or type(process).run
+    return function.func if isinstance(function, functools.partial) else function
+
+
+def _name_of(function: Any) -> str:
+    function = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def _is_torchs(code: Any) -> bool:
+    return code is not None and code.co_filename == _TORCH_SPAWN.__file__
