@@ -84,6 +84,9 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergen
         hint = " ".join(
             _GENERATORS.get(name, f"The generator {name} is not seeded. Give it a seed.") for name in unseeded
         )
+        hint += "\nA seed that the parent process sets does not reach the ranks that it spawns." * bool(
+            first.spec.spawning
+        )
         hint += f"\n{_SEED}"
     elif follows_hash_seed:
         hint = (

@@ -1,5 +1,6 @@
 """`resume`: stopping half way, and restarting from the script's own checkpoint, changes nothing."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pydantic import Field
@@ -18,6 +19,7 @@ from harness.scenario import fill_placeholders
 from harness.scenario.job import Job, Script
 from harness.scenario.options import Arguments, Options
 
+_SAVE_STEP = "{save_step}"
 _OPTIMIZERS = 4  # a script's own step may hold several optimizers' steps
 _LOSSES = {
     "weights": ("the weights", "Does it find the checkpoint, and load the model's state_dict on every rank?"),
@@ -25,7 +27,8 @@ _LOSSES = {
     "learning_rate": ("the learning rate", "Save the scheduler's state_dict(), and load it after the optimizer's."),
     "random_state": ("the random state", "Save each rank's own generator states, and restore them last."),
     "data_position": ("the position in the data", "Save the epoch and the batch within it, and skip to there."),
-    "other_state": ("some other state", "Does the script keep state of its own, such as a loss scale or a counter?"),
+    "grad_scaler": ("the GradScaler's scale", "Save scaler.state_dict(), and load it on every rank."),
+    "other_state": ("some other state", "Does the script keep state of its own, such as a counter?"),
 }
 
 
@@ -33,18 +36,23 @@ class ResumeOptions(Options):
     args: Arguments = Field(
         [], description="Added to the script's arguments. {steps} is the total to reach, and {checkpoint} a fresh path."
     )
+    resume_args: Arguments = Field([], description="Added after args, in the resumed run only.")
+
+    def saves_on_the_way(self) -> bool:
+        """Then it is interrupted after that save, and keeps the total that its schedule follows."""
+        return any(_SAVE_STEP in argument for argument in self.args)
 
     def problem(self, job: Job) -> str | None:
         if not isinstance(job.workload, Script):
             return "it restarts a script from its own checkpoint; set workload.script"
         if job.workload.steps < 2:
             return "it needs at least 2 steps; raise workload.steps"
-        if not any("{steps}" in argument for argument in (*job.workload.args, *self.args)):
+        if not (self.saves_on_the_way() or any("{steps}" in argument for argument in (*job.workload.args, *self.args))):
             example = '[--steps, "{steps}", --checkpoint, "{checkpoint}"]'
             return f"it must tell the script where to stop; set args, as in {example}"
         try:
             fill_placeholders(
-                self.args,
+                _with_save_step([*self.args, *self.resume_args], job.workload.steps),
                 seed=job.seed,
                 world_size=job.world_size,
                 data_parallel_size=job.data_parallel_size,
@@ -65,21 +73,28 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
 
     instruments = [RecordState(), RecordGenerators(), RecordSamples(), *[KeepBucketOrder()] * (job.world_size > 2)]
 
-    def run_to(steps: int, name: str, view: str | None) -> Run:
-        workload = replace(script, args=(*script.args, *options.args), steps=steps)
-        limit = _OPTIMIZERS * script.steps + 1
-        program = training(job, runs.setting, workload, steps=limit, view=view).with_instruments(*instruments)
-        spec = RunSpec(name=name, world_size=job.world_size, program=program)
-        return runs.get(spec) if name == "resumed" else _ended_by_itself(observe(runs, spec), steps)
+    def spec(name: str, told: int, limit: int, more: Sequence[str] = ()) -> RunSpec:
+        """The script is told to reach `told` steps, and is stopped after `limit`."""
+        args = (*script.args, *_with_save_step([*options.args, *more], script.steps))
+        view = None if name == "straight" else "resume"
+        program = training(job, runs.setting, replace(script, args=args, steps=told), steps=limit, view=view)
+        return RunSpec(name=name, world_size=job.world_size, program=program.with_instruments(*instruments))
 
-    straight = run_to(script.steps, "straight", None)
-    half = run_to(script.steps // 2, "first half", "resume")
-    cut, total = len(half.ranks[0].steps), len(straight.ranks[0].steps)
+    half_way, never = script.steps // 2, _OPTIMIZERS * script.steps + 1
+    if options.saves_on_the_way():
+        require_training(straight := observe(runs, spec("straight", script.steps, script.steps)))
+        require_training(half := observe(runs, spec("first half", script.steps, half_way + 1)))
+        cut, total = half_way, len(straight.ranks[0].steps)
+        limit = total - cut
+    else:
+        straight = _ended_by_itself(observe(runs, spec("straight", script.steps, never)), script.steps)
+        half = _ended_by_itself(observe(runs, spec("first half", half_way, never)), half_way)
+        cut, total, limit = len(half.ranks[0].steps), len(straight.ranks[0].steps), never
     if cut >= total:
-        raise _does_not_stop(script.steps // 2)
+        raise _does_not_stop(half_way)
     if divergence := first_divergence(straight, half, to_the_end=False):
         return _halves_differ(straight, half, divergence)
-    resumed = run_to(script.steps, "resumed", "resume")
+    resumed = runs.get(spec("resumed", script.steps, limit, options.resume_args))
     if divergence := first_divergence(straight, resumed, cut, to_the_end=resumed.complete):
         return failed([_finding(straight, resumed, cut, divergence)])
     require_complete(resumed)
@@ -89,6 +104,10 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
     if job.world_size > 2 and straight.ranks[0][Layout].ddp:
         message += "; DistributedDataParallel kept its first bucket order, which a restart would otherwise change"
     return passed(message, metrics={"steps": total, "stopped_after": cut})
+
+
+def _with_save_step(args: Sequence[str], steps: int) -> list[str]:
+    return [argument.replace(_SAVE_STEP, str(steps // 2)) for argument in args]
 
 
 def _ended_by_itself(run: Run, steps: int) -> Run:
@@ -107,7 +126,10 @@ def _halves_differ(straight: Run, half: Run, divergence: Divergence) -> Judgemen
     message = f"the run that stops half way already differs from the straight one at step {divergence.step}"
     pairs = zip(straight.ranks[0].steps[: divergence.step], half.ranks[0].steps, strict=False)
     if any(one.learning_rates != other.learning_rates for one, other in pairs):
-        hint = "Its learning rate follows {steps}. Give {steps} to an argument that only stops the run."
+        hint = (
+            "Its learning rate follows {steps}. Give {steps} to an argument that only stops the run, or let the script"
+            " save at {save_step}."
+        )
         return unverified("schedule_follows_steps", message, hint)
     return unverified("not_repeatable", message, "Make `repeatable` pass first.")
 
@@ -116,16 +138,25 @@ def _finding(straight: Run, resumed: Run, cut: int, divergence: Divergence) -> F
     lost: dict[str, list[int]] = {kind: [] for kind in _LOSSES}
     for one, other in zip(straight.ranks, resumed.ranks, strict=True):
         pairs = zip(one.steps[cut : divergence.step], other.steps, strict=False)
-        for kind in {kind for before, after in pairs for kind in _lost(before, after)}:
+        kinds_here = {kind for before, after in pairs for kind in _lost(before, after)}
+        for kind in kinds_here:
             lost[kind].append(one.rank)
-    kinds = ["weights"] if lost["weights"] else [kind for kind, ranks in lost.items() if ranks] or ["other_state"]
+    # A scale that overflows again skips steps, and so shifts all the rest.
+    root = next(([kind] for kind in ("weights", "grad_scaler") if lost[kind]), None)
+    kinds = root or [kind for kind, ranks in lost.items() if ranks] or ["other_state"]
     ranks = lost[kinds[0]] or divergence.ranks
     where = f" on {wording.ranks(ranks)}" if len(ranks) < len(straight.ranks) else ""
     message = (
         f"restarting after step {cut} lost {wording.listing(_LOSSES[kind][0] for kind in kinds)}{where}; "
         f"the run differs from step {divergence.step}, in {wording.listing(divergence.tensors)}"
     )
-    hint = "\n".join(_LOSSES[kind][1] for kind in kinds)
+    hint, tensors = "\n".join(_LOSSES[kind][1] for kind in kinds), divergence.tensors
+    if lost_weights := _lost_weights(straight, resumed, cut, ranks[0]):
+        tensors = lost_weights
+        message = f"restarting after step {cut} lost the weights of {wording.listing(tensors)}{where}"
+        if (owner := _owner_of(straight, resumed, cut, ranks[0], tensors)) is not None:
+            message += f", and loaded rank {owner}'s in their place"
+            hint = "These differ by rank, so each rank must save and load its own."
     if not divergence.tensors:
         taken, due = len(resumed.ranks[ranks[0]].steps), len(straight.ranks[ranks[0]].steps) - cut
         kinds, hint = ["step_count"], "Does the checkpoint hold the number of steps that were completed?"
@@ -136,9 +167,23 @@ def _finding(straight: Run, resumed: Run, cut: int, divergence: Divergence) -> F
         rank=ranks[0] if len(ranks) == 1 else None,
         ranks=ranks,
         step=divergence.step,
-        tensor=next(iter(divergence.tensors), None),
+        tensor=next(iter(tensors), None),
         hint=hint,
     )
+
+
+def _lost_weights(straight: Run, resumed: Run, cut: int, rank: int) -> list[str]:
+    """Those that differ right after the restart. The others only follow them."""
+    if not resumed.ranks[rank].steps or len(straight.ranks[rank].steps) <= cut:
+        return []
+    saved, loaded = straight.ranks[rank].steps[cut][State].weights, resumed.ranks[rank].steps[0][State].weights
+    return [name for name, digest in loaded.items() if saved.get(name, digest) != digest]
+
+
+def _owner_of(straight: Run, resumed: Run, cut: int, rank: int, names: list[str]) -> int | None:
+    loaded = resumed.ranks[rank].steps[0][State].weights
+    saved = {other.rank: other.steps[cut][State].weights for other in straight.ranks if len(other.steps) > cut}
+    return next((other for other, held in saved.items() if all(held.get(n) == loaded[n] for n in names)), None)
 
 
 def _lost_untrained_model(straight: Run, resumed: Run, cut: int) -> Finding | None:
@@ -168,6 +213,7 @@ def _lost(straight: Step, resumed: Step) -> list[str]:
         "optimizer_state": one.optimizer != other.optimizer,
         "learning_rate": straight.learning_rates != resumed.learning_rates,
         "random_state": any(before.get(name) != before_resumed.get(name) for name in straight[Draws].in_step),
+        "grad_scaler": one.loss_scale != other.loss_scale,
         "data_position": not same_samples(straight, resumed),
     }
     return [kind for kind, is_lost in differs.items() if is_lost]

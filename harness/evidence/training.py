@@ -110,6 +110,7 @@ class Gradients(Kind):
 
 class UnclippedGradients(Kind):
     norms: dict[str, float] = {}
+    norm_rounding: float = 0  # the share by which torch's own norm of these gradients, which clipping uses, is off
 
 
 class LocalGradients(Kind):
@@ -175,7 +176,7 @@ class Seeds(Kind):
 
 
 class Precision(Kind):
-    autocast: str | None = None  # the dtype
+    autocast: str | None = None  # its dtype, or that of FSDP's mixed precision
     computed_in: str | None = None  # a 16-bit dtype that a layer gave
     reduced_in: str | None = None  # a 16-bit dtype that carried the gradients between ranks
 
@@ -186,6 +187,7 @@ class State(Kind):
     weights: dict[str, int] = {}
     untrained: list[int] = []  # parameters of other live models, such as a moving average
     optimizer: int = 0
+    loss_scale: float | None = None  # GradScaler's, when this step was first tried
 
 
 class Timing(Kind):

@@ -1,6 +1,7 @@
 """What a sampler and a dataset say about themselves."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -18,6 +19,7 @@ _SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _DEEPEST = 5
 _ITEMS_READ = 64
 _PARTS_READ = 4096
+_ARROW_BATCH = 1000
 
 
 T = TypeVar("T")
@@ -76,6 +78,18 @@ def fingerprint(dataset: object, with_settings: bool = True) -> int | None:
     return hasher.intdigest() if holds_data else None
 
 
+def is_arrow(dataset: object) -> bool:
+    """A Dataset of the `datasets` library."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
+
+
+def arrow_rows(dataset: Any, most: int | None = None) -> Iterator[bytes]:
+    """As they are stored: nothing is decoded or transformed."""
+    stored = dataset.with_format("arrow")
+    tables = stored.iter(_ARROW_BATCH) if most is None else [stored[:most]]
+    return (repr(row).encode(errors="replace") for table in tables for row in table.to_pylist())
+
+
 def _keeps_an_epoch(sampler: object) -> bool:
     return hasattr(sampler, "set_epoch") and hasattr(sampler, "epoch")
 
@@ -98,6 +112,8 @@ def _contents(value: object, depth: int, with_settings: bool) -> Iterator[object
         yield value.flat[: 1 << 16].tobytes()
     elif isinstance(value, bytes | str | int | float | range | os.PathLike):
         yield from [value] * with_settings
+    elif is_arrow(value):
+        yield from arrow_rows(value, _ITEMS_READ)
     elif depth < _DEEPEST:
         if isinstance(value, list | tuple):
             yield len(value)

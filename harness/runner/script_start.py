@@ -39,7 +39,9 @@ class ScriptStart:
                 raise OtherWorldSize(ranks)
         self._has_mixed_precision |= cuda.mapped(run).mixed_precision
         self._lost_mixed_precision |= cuda.lost_mixed_precision(run)
-        return cuda.excuse(run, self.maps_cuda) if self._setting.device == "cpu" else run
+        # Where the ranks got along with the stand-in, one process that complains of GPUs wants more of them.
+        stood_in = self.maps_cuda and (spec.counts_for_liveness or not _is_alone(spec))
+        return cuda.excuse(run, stood_in) if self._setting.device == "cpu" else run
 
     def notes(self) -> list[str]:
         """What a reader of the verdict has to know of how the script was run."""

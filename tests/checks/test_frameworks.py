@@ -1,4 +1,4 @@
-"""The real Lightning, Accelerate and transformers. Each run imports them anew, so the tests share few checks."""
+"""The real Lightning, Accelerate, transformers, DeepSpeed and FSDP. Each run imports them anew, so few checks run."""
 
 from pathlib import Path
 
@@ -9,12 +9,18 @@ FRAMEWORKS = Path(__file__).parents[1] / "frameworks"
 
 @pytest.fixture
 def check(run):
-    def check_script(name, *args, checks=("replicas", "parity", "data", "finite"), without=()):
+    def check_script(
+        name, *args, checks=("replicas", "parity", "data", "finite"), without=(), instead=None, steps=8, **keys
+    ):
         source = (FRAMEWORKS / f"{name}.py").read_text()
-        for text in without:
+        for text, other in (dict.fromkeys(without, "") | (instead or {})).items():
             assert text in source
-            source = source.replace(text, "")
-        scenario = {"workload": {"script": "train.py", "args": args}, "checks": checks, "timeout": "5m"}
+            source = source.replace(text, other)
+        scenario = {
+            "workload": {"script": "train.py", "args": args, "steps": steps},
+            "checks": checks,
+            "timeout": "5m",
+        } | keys
         return run(scenario, files={"train.py": source})
 
     return check_script
@@ -50,3 +56,98 @@ def test_transformers_trainer_with_dropout(check):
 def test_transformers_trainer_without_token_average_fails(check):
     finding = check("hf_trainer", "--ragged", "--no-token-average", checks=["parity"]).finding("parity")
     assert (finding.step, "Rank 0 divides its loss by" in finding.hint) == (1, True)
+
+
+def test_lightning_on_a_gpu_in_mixed_precision(check):
+    ran = check("lightning_trainer", instead={'accelerator="cpu"': 'accelerator="gpu", precision="16-mixed"'})
+    ran.passed("parity")
+    assert "autocast or GradScaler too" in ran.job.message
+
+
+def test_transformers_trainer_in_bfloat16(check):
+    ran = check("hf_trainer", "--bf16", "--no-cpu-flag")
+    ran.passed("parity")
+    assert "autocast or GradScaler too" in ran.job.message
+
+
+def test_resume_with_the_transformers_trainer(check):
+    resume = {"args": "--save-steps {save_step}", "resume_args": "--resume hf_out/checkpoint-{save_step}"}
+    assert "after step 4" in check("hf_trainer", "--dropout", "0.1", checks=[{"resume": resume}]).passed("resume")
+    assert check("hf_trainer", "--only-model", checks=[{"resume": resume}]).finding("resume").code == "optimizer_state"
+
+
+def test_resume_with_lightning(check):
+    resume = {"args": "--save-steps {save_step}", "resume_args": "--resume saved/step={save_step}.ckpt"}
+    assert "after step 8" in check("lightning_trainer", checks=[{"resume": resume}], steps=16).passed("resume")
+
+
+def test_whole_shares_of_an_arrow_dataset(check):
+    assert "could not be compared" not in check("hf_trainer", "--arrow", checks=["data"], steps=2).passed("data")
+    finding = check("hf_trainer", "--arrow", "--own-order", checks=["data"], steps=2).finding("data")
+    assert "shares of ranks 0 and 1 overlap" in finding.message
+
+
+@pytest.mark.parametrize("stage", "123")
+def test_deepspeed(check, stage):
+    # Each rank starts from weights of its own, which the copies must be given.
+    check("deepspeed_zero", "--stage", stage, instead={"model = nn.": "torch.seed(); model = nn."}).passed("parity")
+
+
+def test_deepspeed_with_faults(check):
+    scaled = {"engine.backward(loss)": "engine.backward(loss / torch.distributed.get_world_size())"}
+    ran = check("deepspeed_zero", "--stage", "3", "--bug", "same_data", instead=scaled)
+    assert (ran.finding("parity").step, ran.finding("data").code) == (1, "shared_samples")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "world_size"),
+    [("fsdp1", 2), ("fsdp1 --orig-params", 3), ("fsdp2", 2), ("fsdp2tp", 4), ("pp", 2), ("pp", 4)],
+)
+def test_sharded_training_has_parity(check, arguments, world_size):
+    check("sharded", *arguments.split(), world_size=world_size, steps=4).passed("parity")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "world_size", "name", "code"),
+    [
+        ("fsdp1 --bug local_clip", 2, "parity", "gradient_differs"),
+        ("fsdp1 --orig-params --bug local_clip", 2, "parity", "gradient_differs"),
+        ("fsdp2tp --bug tp_data", 4, "data", "other_samples_in_group"),
+        ("pp --bug sum", 2, "parity", "micro_batches_summed"),
+    ],
+)
+def test_sharded_training_with_a_fault(check, arguments, world_size, name, code):
+    finding = check("sharded", *arguments.split(), checks=[name], world_size=world_size, steps=3).finding(name)
+    assert (finding.code, finding.step) == (code, 1)
+
+
+def test_pipeline_stage_with_a_wrong_gradient(check):
+    halved = {
+        "        optimizer.step()": "        if rank: next(model.parameters()).grad /= 2\n        optimizer.step()"
+    }
+    finding = check("sharded", "pp", checks=["parity"], instead=halved, steps=3).finding("parity")
+    assert (finding.tensor, finding.rank) == ("2.0.weight", 1)
+
+
+def test_pipeline_that_divides_its_gradients_itself(check):
+    divided = {"        optimizer.step()": "        for p in model.parameters(): p.grad /= 4\n        optimizer.step()"}
+    check("sharded", "pp", "--bug", "sum", checks=["parity"], instead=divided, steps=3).passed("parity")
+
+
+def test_partial_gradients(check):
+    check("sequence_parallel").passed("parity")
+    lost = {
+        "    optimizer.step();": (
+            "    if dist.get_rank(): model[1].weight.grad.to_local().zero_()\n    optimizer.step();"
+        )
+    }
+    assert check("sequence_parallel", checks=["parity"], instead=lost).finding("parity").tensor == "1.weight"
+
+
+def test_fsdp_in_mixed_precision_where_one_process_goes_without(check):
+    policy = (
+        "mp_policy=torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16 if world > 1 else None, None,"
+        " torch.float32)"
+    )
+    ran = check("sharded", "fsdp2", instead={'block, mesh=mesh["dp"]': f'block, mesh=mesh["dp"], {policy}'}, steps=3)
+    assert "mixed precision was off" in ran.passed("parity")

@@ -112,3 +112,35 @@ def test_impossible_sizes_are_exit_2(run, scenario, message):
     with pytest.raises(UsageError, match=message) as refusal:
         run(scenario)
     assert refusal.value.exit_code == 2
+
+
+BY_HAND = {
+    "data": (
+        "sampler = DistributedSampler(features, 1, 0)\nloader = DataLoader(TensorDataset(features, labels), 24,"
+        " sampler=sampler)"
+    ),
+    "net": """
+        from torch.distributed.nn.functional import all_reduce
+        torch.manual_seed(rank)
+        net = nn.Sequential(nn.Linear(6, 12 // world), nn.Tanh(), nn.Linear(12 // world, 3, bias=False))
+    """,
+    "wrap": "model = lambda x: all_reduce(net(x))",
+    "optimizer": "optimizer = torch.optim.Adam(net.parameters())",
+}
+
+
+def test_tensor_parallelism_by_hand_asks_for_its_size(train):
+    ran = train(["replicas", "parity", "data"], **BY_HAND)
+    assert [ran.unverified(name) for name in ("replicas", "parity", "data")] == ["model_parallel"] * 3
+    assert "--set model_parallel_size=2" in ran.job.check("data").rerun
+    assert train(["replicas", "data", "finite"], {"model_parallel_size": 2}, **BY_HAND).summary.exit_code == 0
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (1.01, "fail")])
+def test_clipping_a_large_sharded_gradient_rounds_its_norm_otherwise(train, factor, status):
+    parts = {
+        "net": "net = nn.Sequential(nn.Linear(6, 1500), nn.Linear(1500, 1500), nn.Linear(1500, 3))",
+        "wrap": "from torch.distributed.fsdp import fully_shard\nmodel = fully_shard(net)",
+        "update": f"nn.utils.clip_grad_norm_(model.parameters(), 0.01 * {factor} ** (world - 1))\noptimizer.step()",
+    }
+    assert train(["parity"], epochs=1, **parts).job.check("parity").status == status

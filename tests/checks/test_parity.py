@@ -160,7 +160,7 @@ def test_verdict_says_what_was_changed(train):
     net = "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Dropout(), nn.Linear(12, 3))"
     loss = "with torch.autocast('cpu', torch.bfloat16):\n" + textwrap.indent(GATHERED["loss"], "    ")
     ran = train(["parity"], **FIXED_BATCH, **GATHERED | {"net": net, "loss": loss})
-    changes = ("joined batch", "dropout was off", "autocast was off", "BatchNorm was synchronized")
+    changes = ("joined batch", "dropout was off", "mixed precision was off", "BatchNorm was synchronized")
     assert all(change in ran.passed("parity") for change in changes)
     assert warnings(ran) == ["batch_norm_not_synced"]
 
@@ -250,7 +250,7 @@ def test_one_process_that_takes_all_ranks_micro_batches(train, world_size):
 def test_autocast_is_switched_off_only_where_it_rounds_otherwise(train):
     parts = FIXED_BATCH | AUTOCAST | {"wrap": "model = net\ndist.barrier()"}
     summed = "(loss / world).backward()\nfor p in net.parameters(): dist.all_reduce(p.grad)"
-    assert "autocast was off" in train(["parity"], {"world_size": 3}, **parts, backward=summed).passed("parity")
+    assert "mixed precision was off" in train(["parity"], {"world_size": 3}, **parts, backward=summed).passed("parity")
 
 
 def test_rate_that_follows_the_world_size_is_a_warning_with_a_fixed_per_rank_batch(train):

@@ -11,6 +11,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from training_script import script
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs" / "scenarios.md").read_text(encoding="utf-8")
@@ -184,3 +185,18 @@ def test_ctrl_c_during_the_imports_prints_no_traceback(module):
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr.replace("harness: interrupted\n", "")) == (130, "")
+
+
+def test_check_takes_a_module(harness):
+    Path("package").mkdir()
+    Path("package/sizes.py").write_text("RANKS = 2")
+    Path("package/train.py").write_text(script(setup="from . import sizes", backward="(loss * world).backward()"))
+    ended = harness("check --checks parity --cuda-on-cpu off -m package.train --flag")
+    assert ended.code == 1
+    assert "Rerun: harness check --checks parity --cuda-on-cpu off -m package.train --flag" in ended.out
+
+
+def test_a_pipe_is_told_the_run_and_the_step(harness, monkeypatch):
+    monkeypatch.setattr("harness.report.terminal._LONGEST_TICK_SECONDS", 0.05)
+    Path("train.py").write_text(script(after="time.sleep(0.5 * (step == 3))"))
+    assert "train: replicas, run 'training', step 3 (" in harness("check --checks replicas train.py").out

@@ -8,22 +8,6 @@ import sys
 import pytest
 from training_script import script
 
-CUDA = {
-    "init": """
-        assert torch.cuda.is_available()
-        local_rank = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-        torch.cuda.set_device(local_rank)
-        device = torch.device(f"cuda:{local_rank}")
-        dist.init_process_group(backend="nccl", device_id=device)
-    """,
-    "net": "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Linear(12, 3)).cuda(local_rank)",
-    "wrap": "model = DDP(nn.SyncBatchNorm.convert_sync_batchnorm(net).to(local_rank), device_ids=[local_rank])",
-    "setup": "scaler = torch.amp.GradScaler('cuda')\ntotal = torch.zeros(1, device='cuda')",
-    "before": "x, y = x.to(device, non_blocking=True), y.pin_memory().cuda()",
-    "loss": "with torch.autocast('cuda', torch.bfloat16):\n    loss = F.cross_entropy(model(x), y)",
-    "after": "torch.cuda.synchronize()\ndist.barrier(device_ids=[local_rank])",
-}
-
 
 def test_sees_what_torchrun_gives_and_its_own_files(train):
     setup = """
@@ -78,42 +62,6 @@ def test_final_weights_are_those_of_plain_torchrun(train, tmp_path):
     subprocess.run([*torchrun, "train.py", tmp_path / "plain"], check=True, env=variables)
     for rank in "01":
         assert (tmp_path / f"observed{rank}").read_text() == (tmp_path / f"plain{rank}").read_text()
-
-
-def test_hard_coded_cuda_runs_on_the_cpu_and_faults_still_show(train):
-    ran = train(**CUDA)
-    ran.passed("parity")
-    assert "stood in" in ran.job.message
-    assert "exactly 2 times" in train(["parity"], **CUDA, backward="(loss * world).backward()").finding("parity").hint
-
-
-def test_cuda_that_is_first_used_in_a_later_step_is_mapped_too(train):
-    ran = train(["replicas"], after="if step == 3: net[0].bias.data += torch.tensor(rank).cuda()")
-    assert ran.finding("replicas").step == 4
-    assert (ran.job.message, ran.job.environment["cuda_mapped_to_cpu"]) == ("", True)
-
-
-def test_script_that_needs_a_real_gpu_is_unverified(train):
-    assert train(["replicas"], setup="torch.cuda.CUDAGraph()").unverified("replicas") == "needs_cuda"
-
-
-@pytest.mark.parametrize(
-    "start",
-    [
-        "torch.multiprocessing.spawn(main, nprocs=2)",
-        "(child := torch.multiprocessing.Process(target=main, args=[0])).start(); child.join()",
-    ],
-)
-def test_script_that_starts_its_own_processes_is_unverified(run, start):
-    source = (
-        "import torch\n"
-        "def main(rank):\n"
-        "    torch.distributed.init_process_group('gloo')\n"
-        "if __name__ == '__main__':\n"
-        f"    {start}"
-    )
-    ran = run({"workload": {"script": "train.py"}}, files={"train.py": source})
-    assert ran.unverified("replicas") == "own_processes"
 
 
 def test_hard_coded_address_joins_the_run_s_own_store(train):

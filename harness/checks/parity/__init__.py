@@ -89,7 +89,8 @@ def _on_copies(recording: trial.Recording, options: ParityOptions) -> Conclusion
     # A copy computes with its rank's shapes, so autocast rounds alike in both.
     # But where its loss is scaled otherwise, 16-bit rounding differs, and is as large as a real fault.
     first = next((step for step in copies.steps if step.mismatches), None)
-    if first and recording.autocast and first.error < 10 * limits.BY_DTYPE[recording.autocast]:
+    is_noisy = copies.obstacle is not None and copies.obstacle.reason == "too_noisy"
+    if recording.autocast and (is_noisy or (first and first.error < 10 * limits.BY_DTYPE[recording.autocast])):
         again = trial.in_full_precision(recording, options.max_scratch)
         return conclude(trial.replay_on_copies(again))
     return copies

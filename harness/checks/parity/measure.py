@@ -13,6 +13,7 @@ from harness.evidence.training import Step, TensorInfo, UnclippedGradients
 
 _SHARE_OF_ALL = 0.01  # of the whole gradient's norm, added to each tensor's so that tiny ones raise no alarm
 _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_ABOVE_ROUNDING = 4
 _CLIPPING_TOLERANCE = 5e-3
 _UNITS_BETWEEN_STEPS = 8  # a schedule-free optimizer moves its weights and back for an evaluation
 
@@ -109,6 +110,8 @@ def _sum(parts: list[Difference]) -> Difference:
 
 def _measure_gradients(step: Measured, infos: Infos, with_loss: bool) -> None:
     gradients = _over_ranks(step, infos, lambda comparison: comparison.gradients)
+    if any(info.sharded for held in infos.values() for info in held.values()):
+        gradients = _without_rounding_of_norm(step, gradients)
     step.errors = errors(gradients)
     for name, difference in _over_ranks(step, infos, lambda comparison: comparison.exports).items():
         step.errors[name] = _ratio(math.sqrt(difference.error), math.sqrt(difference.reference))
@@ -152,6 +155,23 @@ def _measure_gradients(step: Measured, infos: Infos, with_loss: bool) -> None:
         step.obstacle = step.undecidable = Unverified("other_tensors", message, hint)
     elif one_sided:
         step.one_sided, step.error = one_sided, math.inf
+
+
+def _without_rounding_of_norm(step: Measured, gradients: dict[str, Difference]) -> dict[str, Difference]:
+    """A shard's norm rounds otherwise than the whole tensor's, so clipping scales all gradients by a slight factor."""
+    whole = _sum(list(gradients.values()))
+    if not (0 < whole.reference < math.inf and 0 < whole.own < math.inf):
+        return gradients
+    scale = math.sqrt(whole.own / whole.reference)
+    rounding = max(one[UnclippedGradients].norm_rounding for one in (*step.references, *step.ranks.values()))
+    if abs(scale - 1) > _ABOVE_ROUNDING * rounding:
+        return gradients
+
+    def rescaled(part: Difference) -> Difference:
+        product, own = (part.own + part.reference - part.error) / 2 / scale, part.own / scale**2
+        return Difference(error=max(0.0, own - 2 * product + part.reference), reference=part.reference, own=own)
+
+    return {name: rescaled(part) for name, part in gradients.items()}
 
 
 def _unclipped_ratio(step: Measured, infos: Infos) -> float | None:

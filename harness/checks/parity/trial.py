@@ -56,8 +56,11 @@ class Recording:
     def autocast(self) -> str | None:
         """The dtype, if it was on."""
         used = next(filter(None, (rank[Precision].autocast for rank in self.run.ranks)), None)
-        is_off = any(isinstance(one, instruments.UseFullPrecision) and not one.keep_autocast for one in self.switches)
-        return None if is_off else used
+        return None if self.is_full_precision else used
+
+    @property
+    def is_full_precision(self) -> bool:
+        return any(isinstance(one, instruments.UseFullPrecision) and not one.keep_autocast for one in self.switches)
 
     @property
     def synchronized_batch_norm(self) -> bool:
@@ -78,7 +81,7 @@ class Recording:
         ranks = self.run.ranks
         done = {
             "dropout was off": any(rank.has(DropoutDisabled) and rank[DropoutDisabled].was_used for rank in ranks),
-            "autocast was off": any(rank[Precision].autocast for rank in ranks) and not self.autocast,
+            "mixed precision was off": self.is_full_precision,
             "BatchNorm was synchronized": self.synchronized_batch_norm,
         }
         return [change for change, was_done in done.items() if was_done]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -42,6 +43,7 @@ class OptimizerHooks:
             for name in ("clip_grad_norm_", "clip_grad_value_"):
                 wrap((nn.utils, clip_grad), name, self._clip)
             wrap(nn.utils, "clip_grads_with_norm_", self._clip)
+            wrap(FullyShardedDataParallel, "clip_grad_norm_", self._clip_in_fsdp)
 
     def _build(self, init: Function, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         init(optimizer, *args, **kwargs)
@@ -99,6 +101,10 @@ class OptimizerHooks:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         self._observer.emit("before_clip", flat_shards.expand(listed))
         return clip(listed, *args, **kwargs)
+
+    def _clip_in_fsdp(self, clip: Function, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._observer.emit("before_clip", flat_shards.expand(model.parameters()))
+        return clip(model, *args, **kwargs)
 
 
 def _steps_on_stack(least: int = 1) -> int:

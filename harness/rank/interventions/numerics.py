@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 from torch.nn import functional
 
 from harness import torch_compat
@@ -63,6 +64,8 @@ class PrecisionSwitch(Listener[UseFullPrecision]):
 
         if not self.options.keep_autocast:
             wrap(torch.autocast, "__enter__", enter)
+            for policy in (MixedPrecision, MixedPrecisionPolicy):
+                wrap(policy, "__init__", lambda init, self, *args, **kwargs: init(self))
 
     def on_step_begin(self) -> None:
         if self.observer.device.type == "cuda":

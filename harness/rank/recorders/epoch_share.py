@@ -1,5 +1,7 @@
 """A sample of what a rank is due to train on in an epoch. In a large dataset, a few steps would show no overlap."""
 
+import copy
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,6 +23,7 @@ _SKETCH_SIZE = 256
 _MOST_ITEMS = 2_000_000
 _MOST_INDICES = 20_000_000
 _MOST_BYTES = 256 << 20
+_MOST_ARROW_BYTES = 32 << 20  # its rows go through Python
 _DISTINCT = 0.99  # items with less variety could be equal by chance
 _PLAIN = (str, bytes, int, float, os.PathLike, np.generic)
 _DATA = (list, tuple, Tensor, np.ndarray)
@@ -64,13 +67,24 @@ def _distinct(digests: Digests) -> Digests:
 
 
 def _share(batch_sampler: Any) -> Iterable[int] | None:
-    """Only for torch's own samplers, which can be asked without disturbing them."""
+    """Only for torch's and Accelerate's own samplers, which can be asked without disturbing them."""
+    if type(batch_sampler).__name__ == "BatchSamplerShard":
+        return _accelerates_share(batch_sampler)
     sampler: Any = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
     if type(sampler) is DistributedSampler:
         return sampler
     if type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement):
         return range(len(sampler)) if len(sampler) == datasets.length(sampler.data_source) else None
     return None
+
+
+def _accelerates_share(shard: Any) -> Iterable[int] | None:
+    """A copy of it gives the share, if the order does not come from a global generator."""
+    sampler: Any = shard.batch_sampler.sampler if type(shard.batch_sampler) is BatchSampler else None
+    is_seeded = isinstance(sampler, RandomSampler) and (sampler.generator or hasattr(sampler, "initial_seed"))
+    if not (type(sampler) is SequentialSampler or is_seeded) or getattr(sampler, "replacement", False):
+        return None
+    return itertools.chain.from_iterable(copy.deepcopy(shard, {id(sampler.data_source): sampler.data_source}))
 
 
 def _items(dataset: Any) -> Digests | None:
@@ -80,6 +94,9 @@ def _items(dataset: Any) -> Digests | None:
         return None if whole is None else whole[np.fromiter(dataset.indices, np.int64)]
     if not 0 < (datasets.length(dataset) or 0) <= _MOST_ITEMS:
         return None
+    if datasets.is_arrow(dataset):
+        fits = dataset.data.nbytes <= _MOST_ARROW_BYTES
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, datasets.arrow_rows(dataset)), np.uint64) if fits else None
     attributes = [dataset] if isinstance(dataset, _DATA) else list(getattr(dataset, "__dict__", {}).values())
     attributes = [part for value in attributes for part in (value if _is_tuple_of_arrays(value) else [value])]
     columns = [value for value in attributes if _rows_in(value) == len(dataset)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 from torch.nn.modules.module import register_module_forward_hook
 from torch.optim import Optimizer
 
@@ -25,6 +26,8 @@ class PrecisionRecorder(Listener[RecordPrecision]):
     def install(self) -> None:
         self._record = Precision()
         wrap(torch.autocast, "__enter__", self._enter_autocast)
+        for policy in (MixedPrecision, MixedPrecisionPolicy):
+            wrap(policy, "__init__", self._note_policy)
         register_module_forward_hook(self._note_output)
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -39,6 +42,13 @@ class PrecisionRecorder(Listener[RecordPrecision]):
         if is_on and context.fast_dtype != torch.float32:
             self._record.autocast = tensors.dtype_name(context.fast_dtype)
         return enter(context)
+
+    def _note_policy(self, init: Function, policy: Any, /, *args: Any, **kwargs: Any) -> None:
+        """FSDP casts as autocast does, and the same switch turns it off."""
+        init(policy, *args, **kwargs)
+        for dtype in (policy.param_dtype, policy.reduce_dtype):
+            if dtype and dtype.itemsize == 2:
+                self._record.autocast = tensors.dtype_name(dtype)
 
     def _note_output(self, module: nn.Module, args: object, output: object) -> None:
         if torch.compiler.is_compiling() or self._record.computed_in == "bfloat16":

@@ -1,7 +1,9 @@
 """What a checkpoint has to restore, before each step."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 import xxhash
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,25 +13,37 @@ from harness.evidence.record import Kind
 from harness.evidence.training import State
 from harness.rank import tensors
 from harness.rank.hooks.events import Listener
+from harness.rank.patching import Function, wrap
 
 
 class StateRecorder(Listener[RecordState]):
+    def install(self) -> None:
+        self._loss_scale: float | None = None
+        wrap(torch.amp.GradScaler, "step", self._scaled_step)
+
     def before_step(self, optimizer: Optimizer) -> None:
         names = self.observer.names
         self._record = State(
             weights=tensors.digests(names.parameters()),
             untrained=sorted(map(tensors.digest, names.untrained_parameters())),
             optimizer=self._digest_of_state(optimizer),
+            loss_scale=self._loss_scale,
         )
+        self._loss_scale = None
 
     def step_records(self) -> Iterator[Kind]:
         yield self._record
+
+    def _scaled_step(self, step: Function, scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> Any:
+        self._loss_scale = self._loss_scale or scaler.get_scale()
+        return step(scaler, *args, **kwargs)
 
     def _digest_of_state(self, optimizer: Optimizer) -> int:
         state = getattr(optimizer, "optim", optimizer).state  # ZeRO keeps it in its inner optimizer
         parts = [
             (key, tensors.digest(value) if isinstance(value, Tensor) else value)
-            for parameter in self.observer.optimized.values()
+            for group in optimizer.param_groups
+            for parameter in group["params"]
             for key, value in sorted(state.get(parameter, {}).items())
             if isinstance(value, Tensor | int | float)
         ]
