@@ -16,6 +16,7 @@ FAULTS = [entry for entry in ENTRIES if entry["fault"]]
 RESUME = {"resume": {"args": ["--steps", "{steps}", "--checkpoint", "{checkpoint}"]}}
 # Scripts that fix their per-rank batch run at any world size, and 3 rounds as no power of two does.
 AT_THREE = ("vision_recipe", "augmented_contrastive", "padded_finetune", "codebook_from_local_batch")
+FIXES_ITS_RANKS = "spawn_plateau_on_local_loss"
 repeated = pytest.mark.parametrize("repeat", range(int(os.environ.get("HARNESS_TEST_REPEATS", 1))))
 
 
@@ -65,6 +66,9 @@ def test_fault_is_found_by_its_check_at_its_step(run, entry, repeat):
 def test_correct_script_passes(run, entry, more_ranks, repeat):
     world_size = (3 if entry["name"] in AT_THREE else 4) if more_ranks else 2
     ran = check(run, entry, *["--fixed"] * bool(entry["fault"]), world_size=world_size)
+    if ran.job.check("liveness").status == "pass" and entry["name"] == FIXES_ITS_RANKS:
+        assert ran.unverified("parity") == "fixed_world_size"
+        return
     assert ran.summary.exit_code == 0, str(ran)
     if "--checks" not in entry.get("options", []):
         assert ran.job.check("parity").status == "pass", str(ran)

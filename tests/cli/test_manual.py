@@ -37,10 +37,11 @@ def test_the_readme_s_correct_script_and_scenario_pass(harness):
 
 
 @pytest.mark.parametrize(
-    "page", ["checks", "parity", "backend-checks", "performance-checks", "containers", "workloads"]
+    "page", ["checks", "parity", "backend-checks", "performance-checks", "containers", "workloads", "frameworks"]
 )
 def test_every_scenario_in_the_manual_is_valid(harness, page):
     shutil.copytree("examples/compare", ".", dirs_exist_ok=True)
+    Path("train.py").touch()
     Path("my_checks.py").write_text(*blocks("docs/backend-checks.md", "python"))
     for example in blocks(f"docs/{page}.md", "yaml"):
         Path("s.yaml").write_text(example)
