@@ -84,6 +84,19 @@ def skipped(reason: str, message: str) -> Judgement:
     return Judgement("skip", message, reason)
 
 
+def unreached(job: Job, reason: str, message: str, hint: str | None = None) -> Judgement:
+    """For a check that many scripts give nothing to judge. That counts against a job only if the user named it."""
+    return unverified(reason, message, hint) if job.names_checks else skipped(reason, message)
+
+
+def concluded(findings: Sequence[Finding], message: str, **details: Any) -> Judgement:
+    """A failure if any finding is an error. `message` is that of a pass."""
+    ordered = sorted(findings, key=lambda finding: (finding.severity == "warning", finding.step or 0))
+    if ordered and ordered[0].severity == "error":
+        return failed(ordered, **details)
+    return passed(message, findings=ordered, **details)
+
+
 def unverified(reason: str, message: str, hint: str | None = None, **details: Any) -> Judgement:
     findings = [Finding(code=reason, message=message, hint=hint)] if hint else []
     return Judgement("unverified", message, reason, findings, **details)

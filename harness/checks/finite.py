@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed
+from harness.checks.operators import with_nonfinite_operator
 from harness.checks.training import observe, require_training, training
 from harness.evidence.instruments import InjectFaults, RecordLocalGradients
 from harness.evidence.run import RankEvidence, Run
@@ -26,9 +27,9 @@ def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judgement:
     run = runs.get(runs.main)
     spoiled = [step.number for rank in run.ranks for step in rank.steps if step[Gradients].nonfinite or _weights(step)]
     if spoiled:
-        return failed([_finding(job, runs, run, min(spoiled))])
+        return failed([with_nonfinite_operator(job, runs, _finding(job, runs, run, min(spoiled)))])
     if finding := _stopped_training(run):
-        return failed([finding])
+        return failed([with_nonfinite_operator(job, runs, finding)])
     require_training(observe(runs, runs.main))
     steps = max(len(rank.steps) for rank in run.ranks)
     tensors = len({name for rank in run.ranks for step in rank.steps for name in step[Gradients].norms})

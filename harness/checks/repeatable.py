@@ -2,6 +2,7 @@
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, require_complete, unverified
+from harness.checks.operators import with_differing_operator
 from harness.checks.reruns import Divergence, first_divergence, same_samples, tensors_after
 from harness.checks.training import observe, require_training, training
 from harness.evidence.instruments import RecordGenerators, RecordSamples
@@ -106,7 +107,7 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergen
         finding.code, finding.severity = "not_seeded", "warning"
         finding.message = f"the script sets no fixed seed, so {message}"
         return passed("the script sets no fixed seed, so it does not claim to be repeatable", findings=[finding])
-    return failed([finding])
+    return failed([with_differing_operator(job, runs, finding) if code == "arithmetic" else finding])
 
 
 def _unseeded(first: Run, second: Run, divergence: Divergence) -> list[str]:

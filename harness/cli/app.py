@@ -171,7 +171,8 @@ def check(
     """Check a training script, with no YAML.
 
     All that follows SCRIPT is the script's. It may hold {seed}, {world_size}, {global_batch}, {per_rank_batch}
-    and {steps}. The default checks are replicas, repeatable, parity, data, finite and throughput.
+    and {steps}. The default checks are replicas, repeatable, parity, data, finite, updates, randomness,
+    evaluation, files and throughput.
     """
     from harness.checks import CATALOG
     from harness.cli.running import check_names, execute

@@ -1,10 +1,13 @@
 """What a check can ask the ranks to record, or to change. Each names the class in `harness.rank` that does it."""
 
+import math
 from typing import ClassVar, Literal
 
 from harness.evidence.record import Kind, Record
 
 NODE_FAULTS = ("stop_node", "partition")
+_SMALL_DATASET = 256
+_USUAL_BATCH = 64
 
 
 class Instrument(Kind):
@@ -93,6 +96,50 @@ class RecordBufferReads(Recorder):
     listener = "harness.rank.recorders.buffer_reads:BufferReadRecorder"
 
 
+class RecordPhases(Recorder):
+    """Tells training epochs from evaluations, for the other instruments too."""
+
+    listener = "harness.rank.recorders.phases:PhaseRecorder"
+
+
+class RecordUpdates(Recorder):
+    listener = "harness.rank.recorders.updates:UpdateRecorder"
+
+
+class RecordNoise(Recorder):
+    listener = "harness.rank.recorders.noise:NoiseRecorder"
+
+
+class RecordRandomTensors(Recorder):
+    """Slows every operator down."""
+
+    listener = "harness.rank.recorders.noise:RandomTensorRecorder"
+
+
+class RecordEvaluations(Recorder):
+    listener = "harness.rank.recorders.evaluations:EvaluationRecorder"
+
+    folder: str = "evaluations"  # for their weights, in the job's scratch space
+
+
+class RecordFiles(Recorder):
+    listener = "harness.rank.recorders.files:FileRecorder"
+
+
+class RecordCollectives(Recorder):
+    """Slows every operator down."""
+
+    listener = "harness.rank.recorders.operators:CollectiveRecorder"
+
+
+class TraceOperators(Intervention):
+    """Hashes all that each operator of one step reads and writes. Uninitialised tensors are zeroed for that."""
+
+    listener = "harness.rank.recorders.operators:OperatorTracer"
+
+    step: int
+
+
 class RecordForReplay(Recorder):
     listener = "harness.rank.recorders.recording:ReplayRecorder"
 
@@ -135,6 +182,58 @@ class ProbeDataset(Intervention):
 
     size: int | None  # of that dataset
     indices: list[int]
+
+
+class ShortenDatasets(Intervention):
+    """Makes datasets report a small length, so that epochs end within a few steps."""
+
+    listener = "harness.rank.interventions.short_datasets:DatasetShortener"
+
+    amounts: dict[int, int]  # size of a dataset -> the samples to take off
+    training_size: int | None  # an unknown dataset of this size or more is taken for the training set
+    global_batch: int  # the samples of a step
+    steps: int  # in an epoch
+    world_size: int  # of the job, in one process too
+    loader_lengths: list[int]  # on each rank; a loader that stays this long is ended early
+
+    def amount(self, size: int, batch_size: int | None = None) -> int:
+        """A multiple of the global batch, so that ragged and uneven ends stay as they are."""
+        if self.training_size and size >= self.training_size:
+            kept, unit = (
+                self.steps * self.global_batch,
+                math.lcm(self.global_batch, self.world_size * (batch_size or 1)),
+            )
+        elif size > _SMALL_DATASET:
+            kept, unit = _USUAL_BATCH, self.world_size * (batch_size or _USUAL_BATCH)
+        else:
+            return 0
+        return max(0, size - kept) // unit * unit
+
+
+class EvaluationVariant(Record):
+    other_weights: bool = False  # shows which numbers follow the model's outputs
+    other_history: bool = False  # other clocks, random numbers and training: shows which numbers follow those
+    batches: dict[str, list[list[int]]] = {}  # EvaluationPass.loader -> the indices to load in place of its own
+
+
+class ReplayEvaluations(Intervention):
+    """Gives one process the ranks' weights whenever it evaluates."""
+
+    listener = "harness.rank.interventions.replay_evaluations:EvaluationReplayer"
+
+    folder: str
+    ranks: int
+    numbers: dict[str, int]  # an evaluation's key -> the number of its recording
+    variants: list[EvaluationVariant]  # one for each copy
+
+
+class PoisonBackward(Intervention):
+    """Makes the gradients of some backward passes NaN, to see whether they reach the weights."""
+
+    listener = "harness.rank.interventions.numerics:BackwardPoisoner"
+
+    step: int
+    passes: list[int]
 
 
 class DisableDropout(Intervention):

@@ -109,8 +109,11 @@ def _from_program_start(frames: Sequence[FrameSummary]) -> Sequence[FrameSummary
 def is_users(filename: str) -> bool:
     if filename.startswith(_PACKAGE):
         return filename.startswith(_WORKLOADS)
-    installed = "/site-packages/" in filename or "/dist-packages/" in filename
-    return not (installed or filename.startswith((_STANDARD_LIBRARY, "<")) or "/torchinductor_" in filename)
+    return not (is_library(filename) or filename.startswith((_STANDARD_LIBRARY, "<")) or "/torchinductor_" in filename)
+
+
+def is_library(filename: str) -> bool:
+    return "/site-packages/" in filename or "/dist-packages/" in filename
 
 
 def _collective(frame: FrameSummary) -> str | None:

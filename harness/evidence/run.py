@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from harness.evidence import replay as replay  # its kinds must be known before an event is read
 from harness.evidence.assignment import Protection
 from harness.evidence.instruments import Fault
+from harness.evidence.phases import Evaluated, FileAccess
 from harness.evidence.position import Position
 from harness.evidence.record import K, Record, find
 from harness.evidence.spec import RunSpec, Spawning
-from harness.evidence.training import Overview, Step
+from harness.evidence.training import CollectiveCall, Overview, Step
 
 
 class Pending(Record):
@@ -22,6 +22,7 @@ class Pending(Record):
     group: str
     members: list[int]
     sizes: list[list[int]] = []
+    dtypes: list[str] = []
 
 
 class Started(Record):
@@ -112,6 +113,9 @@ Event = Annotated[
     | Joined
     | Step
     | Overview
+    | Evaluated
+    | FileAccess
+    | CollectiveCall
     | Observation
     | Injected
     | Snapshot
@@ -132,6 +136,9 @@ class RankEvidence:
     joined: Joined | None = None
     steps: list[Step] = field(default_factory=list)
     overview: Overview = field(default_factory=Overview)
+    evaluations: list[Evaluated] = field(default_factory=list)
+    file_accesses: list[FileAccess] = field(default_factory=list)
+    collective_calls: list[CollectiveCall] = field(default_factory=list)
     observations: list[dict[str, Any]] = field(default_factory=list)
     injected: list[Fault] = field(default_factory=list)
     snapshot: Snapshot | None = None

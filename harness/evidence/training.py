@@ -6,6 +6,7 @@ Digests are xxh3 of the bytes.
 from typing import Literal
 
 from harness.evidence.record import ByKind, K, Kind, Record, find
+from harness.evidence.replay import LossTerm
 
 
 class Step(Record):
@@ -217,3 +218,66 @@ class CudaMapped(Kind):
 
 class CudaAmp(Kind):
     was_switched_off: bool = False  # the script asked for CUDA's autocast or GradScaler, and there is no GPU
+
+
+class LossWeights(Record):
+    """Of one backward pass."""
+
+    location: str
+    samples: int | None  # in the batch of the forward pass before it
+    terms: list[LossTerm]
+
+
+class Updates(Kind):
+    """What became of a step's gradients."""
+
+    unoptimized: list[str] = []  # parameters in training mode that have a gradient and are in no optimizer
+    orphans: list[str] = []  # this optimizer's tensors that belong to no model that was trained
+    cleared: dict[int, str] = {}  # backward pass, from 1 -> its line, where its gradients were cleared before any step
+    never_cleared: bool = False  # the gradients of this optimizer's last step were still there
+    clipped_while_scaled: tuple[str, float] | None = None  # the line, and the loss scale
+    in_eval_mode: str | None = None  # the line of the evaluation that left the model so
+    passes: list[LossWeights] = []  # only where there are several
+
+
+class RandomStream(Record):
+    """A generator that loading a batch drew from."""
+
+    generator: str
+    worker: int | None
+    epoch: int
+    states: tuple[int, int]  # digests, before and after
+
+
+class Noise(Kind):
+    streams: list[RandomStream] = []  # at the start of each worker's epoch, for the loaders that are trained on
+    dropout: str | None = None  # the first layer that drops out in training
+    cuda_seed: int | None = None
+
+
+class RandomTensors(Kind):
+    """That a step drew, with a row or more for each of the rank's samples."""
+
+    locations: dict[int, str] = {}  # digest -> the user's line
+
+
+class Operator(Record):
+    name: str
+    location: str | None = None
+    module: str | None = None
+    in_backward: bool = False
+    inputs: int = 0  # digests
+    outputs: int = 0
+
+
+class Operators(Kind):
+    calls: list[Operator] = []  # of the traced step
+    nonfinite: Operator | None = None  # where the value that spoiled the step came into being...
+    was_given: bool = False  # ...or where it first went in
+
+
+class CollectiveCall(Record):
+    kind: Literal["collective_call"] = "collective_call"
+    name: str
+    location: str | None
+    tensors: str  # their dtypes and shapes

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from harness.evidence.instruments import NODE_FAULTS
+from harness.evidence.phases import Evaluated, FileAccess
 from harness.evidence.run import (
     Ended,
     Event,
@@ -21,7 +22,7 @@ from harness.evidence.run import (
     WroteOutside,
 )
 from harness.evidence.spec import RunSpec, Setting
-from harness.evidence.training import Overview, Step
+from harness.evidence.training import CollectiveCall, Overview, Step
 from harness.launch import stall
 from harness.launch.fleet import Fleet, Message, node_of
 
@@ -145,6 +146,12 @@ class Supervisor:
         match event:
             case Step():
                 rank.steps.append(event)
+            case Evaluated():
+                rank.evaluations = [*(other for other in rank.evaluations if other.key != event.key), event]
+            case FileAccess():
+                rank.file_accesses.append(event)
+            case CollectiveCall():
+                rank.collective_calls.append(event)
             case Observation():
                 rank.observations.append(event.value)
             case Overview():

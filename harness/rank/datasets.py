@@ -10,7 +10,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import xxhash
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.rank import tensors
@@ -67,6 +74,10 @@ def draws_with_replacement(sampler: object) -> bool:
     """Weighted draws are meant to be independent, whether or not one rank's may repeat."""
     parts = _nested(sampler)
     return any(isinstance(part, WeightedRandomSampler) or getattr(part, "replacement", None) is True for part in parts)
+
+
+def replicas(sampler: object) -> int | None:
+    return next((part.num_replicas for part in _nested(sampler) if type(part) is DistributedSampler), None)
 
 
 def fingerprint(dataset: object, with_settings: bool = True) -> int | None:

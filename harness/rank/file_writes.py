@@ -46,11 +46,7 @@ class WriteWatcher:
 
     def install(self) -> None:
         sys.addaudithook(self._audit)
-        # These write from C++ or Rust, which raises no audit event.
-        wrap((torch, torch.serialization), "save", self._saving(1, "f"))
-        for kind in (torch.jit.ScriptFunction, torch.ScriptModule):
-            wrap(kind, "save", self._saving(1, "filename"))
-        after_import("safetensors.torch", lambda module: wrap(module, "save_file", self._saving(1, "filename")))
+        before_native_save(lambda file: self._before_write(file, keep_contents=False))
         for name in ("rename", "replace"):
             wrap(os, name, _rename)
         if self._mirror:
@@ -112,13 +108,6 @@ class WriteWatcher:
         elif not is_protected:
             self._on_outside(real)
 
-    def _saving(self, position: int, keyword: str) -> Function:
-        def save(original: Function, *args: Any, **kwargs: Any) -> Any:
-            self._before_write(args[position] if len(args) > position else kwargs.get(keyword), keep_contents=False)
-            return original(*args, **kwargs)
-
-        return save
-
     def _resolve_in_mirror(self, realpath: Function, path: Any, **options: Any) -> Any:
         """A resolved path must not lead back to the original."""
         real = realpath(path, **options)
@@ -146,6 +135,19 @@ class WriteWatcher:
     def _note_shared_memory(self, pattern: str) -> None:
         with open(os.path.join(self._view.private, SHARED_MEMORY_LIST), "ab") as listed:
             listed.write(os.fsencode(pattern) + b"\0")
+
+
+def before_native_save(notify: Callable[[object], None]) -> None:
+    """These write from C++ or Rust, which raises no audit event. `notify` is told the path or the open file."""
+
+    def save(original: Function, *args: Any, **kwargs: Any) -> Any:
+        notify(args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename")))
+        return original(*args, **kwargs)
+
+    wrap((torch, torch.serialization), "save", save)
+    for kind in (torch.jit.ScriptFunction, torch.ScriptModule):
+        wrap(kind, "save", save)
+    after_import("safetensors.torch", lambda module: wrap(module, "save_file", save))
 
 
 def _rename(rename: Function, /, src: Any, dst: Any, **folders: Any) -> None:

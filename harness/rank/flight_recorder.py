@@ -13,7 +13,13 @@ _NARROW = {"BFloat16": "bfloat16", "Half": "float16"}
 
 def pending(members: Mapping[str, list[int]]) -> list[Pending]:
     return [
-        Pending(name=_name(entry), group=group, members=members[group], sizes=entry["input_sizes"])
+        Pending(
+            name=_name(entry),
+            group=group,
+            members=members[group],
+            sizes=entry["input_sizes"],
+            dtypes=entry["input_dtypes"],
+        )
         for entry in _entries()
         if not entry["retired"] and entry["state"] != "completed" and (group := entry["process_group"][0]) in members
     ]

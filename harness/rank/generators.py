@@ -4,7 +4,8 @@ import json
 import random
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,7 @@ Generator = Any  # one of _KINDS, or the module `random` or `numpy.random`
 
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DEEPEST = 3
+_MOST_SEARCHED = 4096
 
 
 def global_ones(device: torch.device) -> dict[str, Generator]:
@@ -37,6 +39,28 @@ def find_own() -> dict[str, Generator]:
             for variables in (frame.f_locals, frame.f_globals):
                 found.update(_search(variables, seen, 0))
     return {f"`{name}`": generator for name, generator in found.items()}
+
+
+def held_by(owners: Sequence[object]) -> dict[str, Generator]:
+    """Those in the attributes of a dataset, of the datasets and transforms inside it, and of the script's module."""
+    found: dict[str, Generator] = {}
+    seen = {id(torch.default_generator)}
+    waiting: deque[tuple[str, Any, int]] = deque(("", owner, 0) for owner in owners)
+    while waiting and len(seen) < _MOST_SEARCHED:
+        name, value, depth = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(type(value), _KINDS) and not issubclass(type(value), random.SystemRandom):
+            found.setdefault(f"`{name}`", value)
+        elif type(value) in (list, tuple) and depth < 2 * _DEEPEST:
+            waiting += [(name, item, depth + 1) for item in value[:16]]
+        elif type(value).__dictoffset__ and not issubclass(type(value), type | ModuleType) and depth < 2 * _DEEPEST:
+            waiting += [(key, item, depth + 1) for key, item in vars(value).items()]
+            if _is_the_scripts(value):
+                variables = vars(sys.modules[type(value).__module__]).items()
+                waiting += [(key, item, depth) for key, item in variables if issubclass(type(item), _KINDS)]
+    return found
 
 
 def digest(generator: Generator) -> int:

@@ -47,8 +47,17 @@ class Groups:
             wrap(dist.TCPStore, "__init__", self._open_store)
 
     def collectives(self) -> int:
+        return sum(count for _, count in self._counts())
+
+    def collectives_by_group(self) -> dict[str, int]:
+        return {f"{name} {self.members[name][0]}": count for name, count in self._counts()}
+
+    def _counts(self) -> list[tuple[str, int]]:
         self._notice()
-        return sum(torch_compat.sequence_number.of(backend)() for backend in list(self._backends.values()) if backend)
+        backends = list(self._backends.items())
+        return [
+            (group.group_name, torch_compat.sequence_number.of(backend)()) for group, backend in backends if backend
+        ]
 
     def _notice(self) -> None:
         """Looks groups up instead of catching their birth, since torch makes them in many ways."""

@@ -133,7 +133,7 @@ class _Rank:
             process.keep_descriptors_open()
             lightning_fabric.accept_arguments()
             if not program.spawning and not program.starts_helpers:
-                starts.on_start(Spawning(), self._start_process, lambda count: self._notice_parent())
+                starts.on_start(Spawning(), self._start_process, lambda count, target: self._notice_parent())
             elif program.spawning and not self._work:
                 starts.run_in_place(program.spawning, self._channel)
         if program.preseed:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from harness.evidence.position import is_users
+from harness.evidence.position import Locator, is_users
 from harness.torch_compat import Private, dispatch_mode
 
 Function = Callable[..., Any]
@@ -63,6 +63,12 @@ def users_line() -> str:
     """The same in every process and view."""
     frame = next(users_frames(), None)
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def users_location(locator: Locator) -> str | None:
+    """As findings give it."""
+    frame = next(users_frames(), None)
+    return f"{locator.display(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else None
 
 
 def called_by_user() -> str | None:

@@ -24,7 +24,7 @@ _SLIPS = ("KeyError", "NameError", "UnboundLocalError", "AttributeError", "TypeE
 def may_want_cuda(run: Run) -> bool:
     """It failed at once, left quietly, trained alone, or started another number of ranks than it has GPUs."""
     if run.obstacle:
-        return run.obstacle.reason == "fixed_world_size"
+        return run.obstacle.reason in ("fixed_world_size", "other_world_size")
     if is_about_cuda(run):
         return True
     if not any(rank.steps for rank in run.ranks):

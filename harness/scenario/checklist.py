@@ -11,7 +11,18 @@ Catalog = Mapping[str, type[Options]]
 
 ALWAYS = "liveness"
 BUILT_IN_DEFAULTS = ("all_reduce", "replicas", "repeatable", "parity", "throughput")
-SCRIPT_DEFAULTS = ("replicas", "repeatable", "parity", "data", "finite", "throughput")
+SCRIPT_DEFAULTS = (
+    "replicas",
+    "repeatable",
+    "parity",
+    "data",
+    "finite",
+    "updates",
+    "randomness",
+    "evaluation",
+    "files",
+    "throughput",
+)
 
 
 def known_check(word: str, catalog: Catalog, where: str) -> str:

@@ -29,6 +29,8 @@ def check(run, entry, *args, world_size=2):
     if entry["check"] == "resume":
         scenario["workload"]["steps"] = 10
         scenario["checks"] = ["replicas", "repeatable", "parity", "data", "finite", RESUME]
+        if "expert" in entry["name"]:  # each rank holds a layer of its own
+            scenario["checks"] = ["repeatable", "finite", RESUME]
     for option, value in zip(*[iter(entry.get("options", []))] * 2, strict=True):
         if option == "--steps":
             scenario["workload"]["steps"] = int(value)
@@ -70,7 +72,7 @@ def test_correct_script_passes(run, entry, more_ranks, repeat):
         assert ran.unverified("parity") == "fixed_world_size"
         return
     assert ran.summary.exit_code == 0, str(ran)
-    if "--checks" not in entry.get("options", []):
+    if "--checks" not in entry.get("options", []) and "expert" not in entry["name"]:
         assert ran.job.check("parity").status == "pass", str(ran)
     if entry["fault"]:
         assert not ran.job.check(entry["check"]).findings or entry["name"] == "vision_recipe", str(ran)

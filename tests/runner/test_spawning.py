@@ -24,7 +24,7 @@ def spawn(run):
             f"{imports}TensorDataset\nimport torch.multiprocessing as mp\n"
             "from torch.distributed import init_process_group\n"
             f"def work(rank, world, queue=None):\n{textwrap.indent(body, '    ')}\n"
-            "def helper():\n    time.sleep(600)\n"
+            "def helper(seconds=600):\n    time.sleep(seconds)\n"
             f"if __name__ == '__main__':\n{textwrap.indent(textwrap.dedent(start), '    ')}\n"
         )
         ran = run({"workload": "train.py", "checks": checks} | (scenario or {}), files={"train.py": source})
@@ -40,6 +40,7 @@ STARTS = {
     "spawned by hand": BY_HAND.format("spawn"),
     "forked by hand": BY_HAND.format("fork"),
     "after a helper": f"mp.Process(target=helper, daemon=True).start()\n{SPAWN}",
+    "after a helper that ends": f"mp.Process(target=helper, args=[0]).start()\n{SPAWN}",
     "one directly": f"{SPAWN} if {COUNT} > 1 else work(0, 1)",
 }
 
@@ -53,10 +54,10 @@ def test_children_get_every_check(spawn, start):
 
 def test_the_parent_runs_once_and_shares_what_it_made(spawn):
     start = f"""
-        assert "RANK" not in os.environ
         print("parent", flush=True)
         queue = mp.get_context("spawn").Queue()
         mp.spawn(work, [{COUNT}, queue], {COUNT})
+        assert "RANK" not in os.environ
         print("got", sorted(queue.get() for _ in range({COUNT})))
     """
     ran = spawn(start, ["replicas"], {"world_size": 3, "cuda_on_cpu": "on"}, end="queue.put(rank); print('I am', rank)")

@@ -108,7 +108,19 @@ def test_defaults_of_a_built_in_workload(read):
 def test_defaults_of_a_script(read):
     (job,) = read("workload: train.py")
     assert (job.workload.script, job.workload.steps, job.determinism.mode) == (Path.cwd() / "train.py", 20, "off")
-    assert list(job.checks) == ["liveness", "replicas", "repeatable", "parity", "data", "finite", "throughput"]
+    assert list(job.checks) == [
+        "liveness",
+        "replicas",
+        "repeatable",
+        "parity",
+        "data",
+        "finite",
+        "updates",
+        "randomness",
+        "evaluation",
+        "files",
+        "throughput",
+    ]
 
 
 def test_the_default_batch_suits_every_world_size(read):

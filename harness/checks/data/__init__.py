@@ -4,12 +4,14 @@ import math
 from collections import defaultdict
 
 from harness import wording
+from harness.checks import short_run
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
+from harness.checks.data.coverage import samples_left_out
 from harness.checks.data.model_groups import other_samples_in_group
 from harness.checks.data.shares import repeating_workers, share_sketch
 from harness.checks.data.sharing import Sharing, examine_sharing
 from harness.checks.training import data_ranks, observe, require_training, undeclared_model_parallelism
-from harness.evidence.instruments import RecordEpochShare, RecordReplicatedInputs, RecordSamples
+from harness.evidence.instruments import RecordEpochShare, RecordPhases, RecordReplicatedInputs, RecordSamples
 from harness.evidence.run import RankEvidence
 from harness.evidence.training import Samples
 from harness.results.verdict import Finding
@@ -38,6 +40,13 @@ def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
     require_training(run)
     if sharing.doubt:
         raise sharing.doubt
+    if not sharing.on_purpose and (findings := samples_left_out(job, runs, ranks)):
+        return failed(findings)
+    if not epochs_compared and (short := short_run.short_run(job, runs)) and all(rank.steps for rank in short.ranks):
+        epochs_compared, same_order = _epoch_order(data_ranks(short))
+        for finding in same_order:
+            finding.message = short_run.prefix(short) + finding.message
+            return failed([finding])
     steps = [step for rank in ranks for step in rank.steps]
     samples = sum(
         len(step[Samples].rows) or sum(len(batch.indices or batch.rows) for batch in step[Samples].batches)
@@ -104,4 +113,6 @@ def _epoch_order(ranks: list[RankEvidence]) -> tuple[bool, list[Finding]]:
     return compared, []
 
 
-CHECK = Definition("data", DataOptions, judge, records(RecordSamples(), RecordEpochShare(), RecordReplicatedInputs()))
+CHECK = Definition(
+    "data", DataOptions, judge, records(RecordPhases(), RecordSamples(), RecordEpochShare(), RecordReplicatedInputs())
+)

@@ -1,11 +1,19 @@
 """`liveness`: every rank started, made progress and ended. It looks back on the runs of the other checks."""
 
+from pydantic import Field
+
 from harness import wording
+from harness.checks import short_run
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped
+from harness.checks.liveness import epoch_end
 from harness.checks.liveness.blame import explain
+from harness.checks.liveness.shapes import with_shapes
 from harness.checks.liveness.whereabouts import doing
+from harness.checks.training import MAIN
 from harness.errors import Unverified
+from harness.evidence.instruments import Recorder, RecordPhases
 from harness.evidence.run import Run
+from harness.evidence.spec import Setting
 from harness.evidence.training import Gradients, Layout, Weights
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
@@ -13,7 +21,11 @@ from harness.scenario.options import Options
 
 
 class LivenessOptions(Options):
-    pass
+    short_epochs: bool = Field(True, description="Run once more with short datasets if no epoch ended in the steps.")
+
+
+def recorders(job: Job, options: LivenessOptions, setting: Setting) -> list[Recorder]:
+    return [RecordPhases()] * job.is_script
 
 
 def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
@@ -26,8 +38,7 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
         if run.spec.counts_for_liveness or (run.lost_nodes and len(run.ranks) == job.world_size)
     ]
     if broken := [run for run in counted if not run.complete and not run.obstacle]:
-        runs.get(broken[0].spec)
-        return failed(explain(broken[0]))
+        return _broken(runs, runs.get(broken[0].spec))
     if not counted:
         return skipped("no_runs", "no check started a rank")
     for run in counted:
@@ -36,13 +47,25 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
             return failed([finding])
         _require_all_trained(run)
     parked = [len(rank.steps) for run in counted for rank in run.ranks if rank.ended and rank.ended.how == "parked"]
-    unseen = f"; what follows step {max(parked)} went unseen" if parked and job.is_script else ""
-    ranks = wording.count(job.world_size, "rank")
-    return passed(
-        f"{ranks} ran to the end in {wording.count(len(counted), 'run')}{unseen}",
-        metrics={"runs": len(counted)},
-        findings=_dead_threads(counted),
-    )
+    parts = [f"{wording.count(job.world_size, 'rank')} ran to the end in {wording.count(len(counted), 'run')}"]
+    if job.is_script and (main := next((run for run in counted if run.spec.name == MAIN), None)):
+        short = short_run.short_run(job, runs)
+        if short is None:
+            parts.append(f"they reached {short_run.reached(main)}")
+        elif short.complete:
+            parts.append(f"with shortened datasets they reached {short_run.reached(short)}")
+        elif epoch_end.is_at_fault(job, runs, short):
+            return _broken(runs, short)
+        else:
+            parts.append(epoch_end.unseen(short))
+    if parked and job.is_script:
+        parts.append(f"what follows step {max(parked)} went unseen")
+    return passed("; ".join(parts), metrics={"runs": len(counted)}, findings=_dead_threads(counted))
+
+
+def _broken(runs: Runs, run: Run) -> Judgement:
+    first, *others = explain(run)
+    return failed([with_shapes(runs, run, first), *others])
 
 
 def _require_all_trained(run: Run) -> None:
@@ -98,4 +121,4 @@ def _no_training(run: Run) -> Finding | None:
     return Finding(code="zero_gradients", message=message, ranks=[rank.rank for rank in run.ranks], step=1, hint=hint)
 
 
-CHECK = Definition("liveness", LivenessOptions, judge)
+CHECK = Definition("liveness", LivenessOptions, judge, recorders)

@@ -3,6 +3,7 @@
 import signal
 
 from harness import wording
+from harness.checks import short_run
 from harness.checks.liveness import whereabouts as where
 from harness.checks.training import MAIN, group_ranks_by, minority
 from harness.evidence.run import RankEvidence, Run
@@ -31,10 +32,8 @@ def explain(run: Run) -> list[Finding]:
         findings = [_mismatch(run)]
     if isinstance(run.spec.program, Training) and run.spec.name == MAIN:
         return findings
-    return [
-        finding.model_copy(update={"message": f"in the run '{run.spec.name}', {finding.message}"})
-        for finding in findings
-    ]
+    which = short_run.prefix(run) or f"in the run '{run.spec.name}', "
+    return [finding.model_copy(update={"message": which + finding.message}) for finding in findings]
 
 
 def _finding(run: Run, code: str, message: str, culprits: list[RankEvidence], hint: str | None) -> Finding:
@@ -177,8 +176,10 @@ def _same_place_hint(run: Run) -> str:
     pending = {rank.rank: rank.snapshot.pending[0] for rank in run.ranks if rank.snapshot and rank.snapshot.pending}
     kinds = group_ranks_by((rank, repr(call)) for rank, call in pending.items())
     if len(kinds) > 1:
+        waiting = {ranks[0]: pending[ranks[0]] for ranks in kinds[:2]}
         calls = [
-            f"rank {ranks[0]} waits for {pending[ranks[0]].name} of {pending[ranks[0]].sizes}" for ranks in kinds[:2]
+            f"rank {rank} waits for {call.name} of {call.sizes} ({wording.listing(dict.fromkeys(call.dtypes))})"
+            for rank, call in waiting.items()
         ]
         return f"The calls differ: {', and '.join(calls)}."
     return "Do all ranks pass the same group, shapes and dtypes, and does each receive have a send?"

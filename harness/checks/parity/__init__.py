@@ -12,6 +12,7 @@ from pydantic import ByteSize, Field
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, undecided
 from harness.checks.parity import causes, findings, limits, trial
 from harness.checks.parity.conclusion import Conclusion, conclude
+from harness.checks.parity.operators import differing_operator
 from harness.checks.training import observe, require_training, stages_of, tensors_of, undeclared_model_parallelism
 from harness.errors import Unverified
 from harness.evidence.instruments import Recorder, RecordForReplay, RecordMicroBatches
@@ -61,7 +62,10 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
         joined = conclude(trial.replay_joined(recording, options.max_scratch, feed=copies.trial.repeats == 1))
     except Unverified as obstacle:
         joined = Conclusion(copies.trial, [], copies.base, obstacle=obstacle)
-    return _verdict(_weigh_up(copies, joined))
+    found = _weigh_up(copies, joined)
+    if (outcome := found.failure or found.obstacle) and (sentence := differing_operator(copies, options.max_scratch)):
+        outcome.hint = "\n".join(filter(None, [outcome.hint, sentence]))
+    return _verdict(found)
 
 
 def _of_pipeline(recording: trial.Recording, options: ParityOptions) -> Conclusion:

@@ -50,6 +50,14 @@ class Forward:
     reached: bool = False  # by a backward pass
 
 
+@dataclass(eq=False)
+class Evaluation:
+    """Forward passes that nothing trains on, over one epoch of a loader or over none."""
+
+    epoch: Epoch | None
+    was_training: bool = False  # it turned out to be a teacher's call on a training batch
+
+
 @dataclass
 class Call:
     """A listener may replace the arguments."""
@@ -87,6 +95,15 @@ class Listener(Generic[InstrumentT]):
 
     def on_fetch(self, fetch: Fetch) -> None:
         pass
+
+    def on_training_epoch(self, epoch: Epoch) -> None:
+        """A backward pass has shown that it is trained on. This and the next two need RecordPhases."""
+
+    def before_evaluation_forward(self, evaluation: Evaluation, model: nn.Module, call: Call) -> None:
+        pass
+
+    def after_evaluations(self) -> None:
+        """Training goes on."""
 
     def on_step_begin(self) -> None:
         """The first call of a model with gradients on since the last step is about to be made."""

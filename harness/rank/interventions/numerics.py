@@ -1,5 +1,6 @@
-"""Switches off what would keep two runs from computing the same numbers."""
+"""Changes a script's arithmetic: mostly by switching off what would keep two runs from computing the same numbers."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 from torch.nn import functional
 
 from harness import torch_compat
-from harness.evidence.instruments import DisableDropout, KeepBucketOrder, UseFullPrecision
+from harness.evidence.instruments import DisableDropout, KeepBucketOrder, PoisonBackward, UseFullPrecision
 from harness.evidence.record import Kind
 from harness.evidence.training import DropoutDisabled
 from harness.rank.hooks.events import Listener
@@ -79,3 +80,11 @@ class BucketOrderKeeper(Listener[KeepBucketOrder]):
 
     def install(self) -> None:
         wrap_private(torch_compat.rebuild_buckets, lambda original, reducer: False)
+
+
+class BackwardPoisoner(Listener[PoisonBackward]):
+    def before_backward(self, roots: list[Tensor]) -> None:
+        step = self.observer.step
+        if step.number == self.options.step and step.backward_passes + 1 in self.options.passes:
+            for root in roots:
+                root.register_hook(lambda gradient: gradient * math.nan)

@@ -87,6 +87,11 @@ class GradientSketch:
         )
 
 
+def reaches_inputs(roots: list[Tensor]) -> bool:
+    """Whether a backward pass also computes the gradient of something other than a parameter."""
+    return any(_is_leaf(node) and not isinstance(node.variable, torch.nn.Parameter) for node in _all_nodes(roots))
+
+
 def compare_sketches(rank: Mapping[int, list[float]], copy: Mapping[int, list[float]]) -> tuple[float, float] | None:
     """The rank's gradient as a multiple of the copy's, and the largest share of it that this leaves unexplained."""
     if not rank or rank.keys() != copy.keys():

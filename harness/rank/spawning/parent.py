@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import context, forkserver, get_start_method, popen_forkserver, reduction, resource_tracker, spawn
+from multiprocessing import context, forkserver, popen_forkserver, reduction, resource_tracker, spawn
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
@@ -42,6 +42,7 @@ class Parent:
         assert program.spawning
         os.setsid()  # rank 0's process group ends with rank 0
         os.register_at_fork(after_in_child=self._hang_up)
+        self._target = program.spawning.target
         self._groups.install()
         self._groups.before_init = self._refuse_joining
         register_optimizer_step_pre_hook(self._refuse_training)
@@ -74,7 +75,9 @@ class Parent:
         while self._lines:
             self._lines.pop().connection.close()
 
-    def _check_count(self, count: int) -> None:
+    def _check_count(self, count: int, target: str) -> None:
+        if self._started and not self._target:  # helpers have taken the ranks' places
+            starts.give_up_for_parent(self._channel, target)
         if not self._started and count not in (0, len(self._lines)):
             self._end(starts.other_count(count, len(self._lines)))
 
@@ -97,7 +100,7 @@ class Parent:
             self._end(Ended(how="parked"))
         line = self._lines[len(self._started)]
         self._started.append(child)
-        if (getattr(child, "_start_method", None) or get_start_method()) == "fork":
+        if starts.is_forked(child):
             self._fork(start, child, line)
         else:
             vars(child)["_Popen"] = lambda _: _Spawned(child, line)

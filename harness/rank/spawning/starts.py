@@ -30,8 +30,8 @@ def forget_torchrun(kept: dict[str, str]) -> None:
             del os.environ[name]
 
 
-def on_start(spawning: Spawning, start_rank: Function, on_count: Callable[[int], None]) -> None:
-    """`start_rank(start, process)` replaces the start of what may be a rank. `on_count` is told torch's `nprocs`."""
+def on_start(spawning: Spawning, start_rank: Function, on_count: Callable[[int, str], None]) -> None:
+    """`start_rank(start, process)` replaces the start of what may be a rank. `on_count` is told what torch starts."""
     pid = os.getpid()
 
     def start(original: Function, process: BaseProcess) -> None:
@@ -42,7 +42,7 @@ def on_start(spawning: Spawning, start_rank: Function, on_count: Callable[[int],
 
     def start_all(original: Function, /, fn: Function, args: Any = (), nprocs: int = 1, *rest: Any, **kw: Any) -> Any:
         if os.getpid() == pid and spawning.target in (None, _name_of(fn)):
-            on_count(nprocs)
+            on_count(nprocs, _name_of(fn))
         return original(fn, args, nprocs, *rest, **kw)
 
     wrap(BaseProcess, "start", start)
@@ -100,7 +100,7 @@ def run_in_place(spawning: Spawning, channel: Channel) -> None:
         ended = SimpleNamespace(pid=os.getpid(), returncode=0, poll=lambda *_: 0, wait=lambda *_: 0, close=lambda: None)
         vars(process).update(_popen=ended, _sentinel=finished)
 
-    def check_count(count: int) -> None:
+    def check_count(count: int, target: str) -> None:
         if count > 1:
             channel.stop(other_count(count, 1))
 
@@ -111,10 +111,15 @@ def _may_be_rank(process: BaseProcess, spawning: Spawning) -> bool:
     function = _function_of(process)
     if spawning.target:
         return _name_of(function) == spawning.target
+    if _is_torchs(getattr(vars(process).get("_target"), "__code__", None)):
+        return True
     code = getattr(function, "__code__", None)
-    return _is_torchs(getattr(vars(process).get("_target"), "__code__", None)) or bool(
-        code and is_users(code.co_filename)
-    )
+    # A fork that is a rank after all makes itself known when it joins a group.
+    return bool(code and is_users(code.co_filename)) and not (process.daemon and is_forked(process))
+
+
+def is_forked(process: BaseProcess) -> bool:
+    return (getattr(process, "_start_method", None) or multiprocessing.get_start_method()) == "fork"
 
 
 def _function_of(process: BaseProcess) -> Any:

@@ -52,6 +52,7 @@ def install(gpus: int, on_question: Callable[[], None]) -> None:
         for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator):
             if hasattr(module, name):
                 setattr(module, name, replacement)
+    wrap(torch.Tensor, "record_stream", _returning(None))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         setattr(torch.cuda.nvtx, name, _returning(0))
 

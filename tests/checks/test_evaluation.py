@@ -1,0 +1,109 @@
+import pytest
+
+EVALUATE = """
+    held_out = TensorDataset(features[:{size}] + 0.5, labels[:{size}])
+    def evaluate():
+        started, totals, means = time.time(), torch.zeros(2), []
+        with torch.no_grad():
+            for x, y in DataLoader(held_out, 8, sampler={share}):
+                losses = F.cross_entropy(net(x), y, reduction="none")
+                totals += torch.tensor([losses.sum(), len(y)])
+                means.append(losses.mean())
+                print(f"so far {{totals[0] / totals[1]:.4f}}")
+        {reduce}
+        if rank == 0:
+            {report}
+"""
+PARTS = {
+    "size": 21,
+    "share": "range(rank, len(held_out), world)",
+    "reduce": "dist.all_reduce(totals); result = totals[0] / totals[1]",
+    "report": "print(f'loss {result:.5f} after {time.time() - started:.6f} s, training loss {loss:.5f}')",
+}
+AVERAGED = "dist.all_reduce(result := {}); result /= world"
+
+
+@pytest.fixture
+def evaluate(train):
+    def check(keys=None, after="if step % 4 == 0: evaluate()", **parts):
+        return train(["evaluation"], keys, setup=EVALUATE.format(**PARTS | parts), after=after)
+
+    return check
+
+
+@pytest.mark.parametrize("keys", [{}, {"world_size": 3}, {"nodes": 2}], ids=str)
+def test_timings_progress_and_training_losses_are_no_fault(evaluate, keys):
+    ran = evaluate(keys)
+    assert ran.passed("evaluation") == "2 numbers that rank 0 reported after 2 evaluations matched one process's"
+    assert not ran.job.check("evaluation").findings
+
+
+@pytest.mark.parametrize(
+    ("reduce", "code"),
+    [
+        ("result = totals[0] / totals[1]", "never_reduced"),
+        ("dist.barrier(); result = totals[0] / totals[1]", "never_reduced"),
+        ("dist.all_reduce(totals); result = totals[0] / len(held_out) / world", "wrong_denominator"),
+        (AVERAGED.format("totals[0] / totals[1]"), "uneven_means"),
+    ],
+)
+def test_a_wrong_number_and_its_cause(evaluate, reduce, code):
+    finding = evaluate(reduce=reduce).finding("evaluation")
+    assert (finding.code, finding.step) == (code, 4)
+    assert (
+        f"reports {finding.actual:.5f} where one process with the same weights reports {finding.expected:.5f}"
+        in finding.message
+    )
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        "import logging; logging.basicConfig(filename='log', level='INFO'); logging.info('loss %.4f', result)",
+        "from lightning.fabric.loggers import CSVLogger; CSVLogger('logs').log_metrics({'loss': result})",
+    ],
+)
+def test_a_number_that_is_only_logged(evaluate, report):
+    assert (
+        evaluate(reduce="result = totals[0] / totals[1]", report=report).finding("evaluation").code == "never_reduced"
+    )
+
+
+def test_a_mean_of_batches_that_one_process_takes_too_is_a_warning(evaluate):
+    ran = evaluate(size=20, reduce=AVERAGED.format("sum(means) / len(means)"))
+    ran.passed("evaluation")
+    assert [finding.code for finding in ran.job.check("evaluation").warnings] == ["mean_of_batches"]
+
+
+def test_rank_0_alone_with_a_sharded_loader(evaluate):
+    ran = evaluate(after="if step == 4 and rank == 0: evaluate()", reduce="result = totals[0] / totals[1]")
+    assert ran.finding("evaluation").code == "samples_left_out"
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {
+            "after": "if step == 4 and rank == 0: evaluate()",
+            "share": "None",
+            "reduce": "result = totals[0] / totals[1]",
+        },
+        {"reduce": "print(f'rank {rank}: {totals[0] / totals[1]:.4f}'); " + PARTS["reduce"]},
+        {"report": "print(f'{result:.5f}, and {result + loss:.5f} with the last training loss')"},
+    ],
+    ids=["the whole set on rank 0", "a rank's own number under its name", "a number that training enters"],
+)
+def test_no_fault(evaluate, parts):
+    ran = evaluate(**parts)
+    ran.passed("evaluation")
+    assert not ran.job.check("evaluation").findings
+
+
+def test_a_metric_that_is_not_reported_is_no_pass(evaluate):
+    assert (
+        evaluate(report="print(f'evaluated in {time.time() - started:.6f} s')").unverified("evaluation") == "no_numbers"
+    )
+
+
+def test_a_script_without_an_evaluation_has_nothing_to_judge(train):
+    assert train(["evaluation", "finite"]).job.check("evaluation").status == "skip"
