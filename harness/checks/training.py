@@ -102,6 +102,12 @@ def tensors_of(rank: RankEvidence) -> dict[str, TensorInfo]:
     return {name: info for step in rank.steps for name, info in step[Weights].new.items()}
 
 
+def unused_tensors(rank: RankEvidence) -> list[str]:
+    """That an optimizer holds, though they are in no module and never get a gradient."""
+    with_gradients = {name for step in rank.steps for name in step[Gradients].norms}
+    return [name for step in rank.steps for name in step[Weights].outside_modules if name not in with_gradients]
+
+
 def model_signature(rank: RankEvidence) -> int:
     """Equal on ranks that hold the same part of a model, whatever the order of its layers."""
     first = rank.steps[0][Weights].new if rank.steps else {}

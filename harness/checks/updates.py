@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from harness import wording
 from harness.checks import short_run
 from harness.checks.base import Definition, Judgement, Runs, concluded, records, unreached
-from harness.checks.training import observe, require_training, tensors_of, training
+from harness.checks.training import observe, require_training, tensors_of, training, unused_tensors
 from harness.errors import Unverified
 from harness.evidence.instruments import PoisonBackward, RecordUpdates
 from harness.evidence.replay import LossTerm
@@ -70,9 +70,8 @@ def _unchanged(rank: RankEvidence) -> set[str]:
 def _in_no_optimizer(rank: RankEvidence) -> Iterator[Finding]:
     """A weight that changes all the same is updated by hand, or from a master copy."""
     infos, unchanged = tensors_of(rank), _unchanged(rank)
-    with_gradients = {name for step in rank.steps for name in step[Gradients].norms}
-    orphans = dict.fromkeys(name for step in rank.steps for name in step[Updates].orphans)
-    masters = [math.prod(infos[name].shape) for name in orphans if name in with_gradients]
+    stale, outside = unused_tensors(rank), [name for step in rank.steps for name in step[Weights].outside_modules]
+    masters = [math.prod(infos[name].shape) for name in outside if name not in stale]
     names = [name for name in rank.steps[-1][Updates].unoptimized if name in unchanged]
     if not names or sum(masters) >= sum(math.prod(infos[name].shape) for name in names):
         return
@@ -80,7 +79,7 @@ def _in_no_optimizer(rank: RankEvidence) -> Iterator[Finding]:
         "Pass them to the optimizer. If they are meant to stay as they are, call requires_grad_(False) on them, "
         "which also saves their backward pass."
     )
-    if stale := [name for name in orphans if name not in with_gradients]:
+    if stale:
         shapes = wording.listing((infos[name].shape for name in stale), 3)
         hint = (
             f"The optimizer holds {wording.count(len(stale), 'tensor')} of shape {shapes} that no module uses.\n"

@@ -28,7 +28,8 @@ workload:
   # global_batch: 32       # what {{global_batch}} and {{per_rank_batch}} are made from
   steps: 20                # stop the script after this many optimizer steps
 """
-_RESUME = '  # - resume: {args: [--steps, "{steps}", --checkpoint, "{checkpoint}"]}\n'
+_DEFAULTS = "# All but the last run by default. A check that you list is unverified where it cannot be reached.\n"
+_RESUME = '  - resume: {args: [--steps, "{steps}", --checkpoint, "{checkpoint}"]}\n'
 _CLAIMS = {
     "all_reduce": "each rank gets the value that arithmetic gives",
     "replicas": "replicas hold the same parameters after every step",
@@ -36,6 +37,10 @@ _CLAIMS = {
     "parity": "the ranks compute what one process computes",
     "data": "ranks train on different samples",
     "finite": "no NaN or infinity reaches a parameter",
+    "updates": "every gradient reaches a weight, at its right scale",
+    "randomness": "ranks, loader workers and epochs draw different numbers",
+    "evaluation": "the ranks report the metrics that one process reports",
+    "files": "no two ranks race for one file",
     "throughput": "rates per rank and in total",
 }
 
@@ -69,5 +74,7 @@ def _text(path: Path, script: Path | None) -> str:
         scalar = yaml.safe_dump(relative, default_style='"', allow_unicode=True, width=10_000).strip()
         workload = _SCRIPT.format(script=scalar)
     names = SCRIPT_DEFAULTS if script else BUILT_IN_DEFAULTS
-    checks = "".join(f"  - {name:<23}# {_CLAIMS[name]}\n" for name in names)
-    return f"{_COMMON}{workload}checks:\n{checks}{_RESUME if script else ''}"
+    checks = ["checks:\n", *(f"  - {name:<23}# {_CLAIMS[name]}\n" for name in names)]
+    if script:
+        checks = [_DEFAULTS, *(f"# {line}" for line in (*checks, _RESUME))]
+    return "".join([_COMMON, workload, *checks])

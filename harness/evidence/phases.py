@@ -16,7 +16,7 @@ class TrainingLoader(Loader):
     workers: int = 0
     replacement: bool = False
     replicas: int | None = None  # that its DistributedSampler splits the dataset among
-    fingerprint: int | None = None
+    fingerprint: int | None = None  # of its dataset's data and settings
 
 
 class Phases(Kind):

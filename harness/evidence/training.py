@@ -54,6 +54,7 @@ class TensorInfo(Record):
 class Weights(Kind):
     new: dict[str, TensorInfo] = {}  # the parameters first seen in this step...
     initial: dict[str, int] = {}  # ...and their digests before it
+    outside_modules: list[str] = []  # of those, the ones that only an optimizer holds
     parameters: dict[str, int] = {}
     settled: dict[str, int] = {}  # parameters that a collective changed between the last step and this one
     buffers: dict[str, int] = {}
@@ -232,7 +233,6 @@ class Updates(Kind):
     """What became of a step's gradients."""
 
     unoptimized: list[str] = []  # parameters in training mode that have a gradient and are in no optimizer
-    orphans: list[str] = []  # this optimizer's tensors that belong to no model that was trained
     cleared: dict[int, str] = {}  # backward pass, from 1 -> its line, where its gradients were cleared before any step
     never_cleared: bool = False  # the gradients of this optimizer's last step were still there
     clipped_while_scaled: tuple[str, float] | None = None  # the line, and the loss scale

@@ -25,6 +25,7 @@ class Names:
         self._taken: set[str] = set()
         self._modules = WeakIdKeyDictionary()  # -> the prefix of its tensors' names
         self._models = 0
+        self.outside_modules: set[str] = set()  # what an optimizer holds, and no module
         self.stages: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # of a pipeline
         self._variables = WeakIdKeyDictionary()  # a model that is not trained -> its prefix
 
@@ -73,12 +74,13 @@ class Names:
         if unnamed:
             whole = [model for model in models if unnamed.keys() <= _ids_in(model)]
             for model in whole[:1] or _owners(list(unnamed)):
-                self._add(model)
+                self._add(next((called for called in models if model in called.modules()), model))
         for model in models:
             if unwrapped(model) not in self._modules:
                 self._add(model)
-        for parameter in optimized:
+        for parameter in (parameter for parameter in optimized if parameter not in self._names):
             self._name(parameter, f"parameter{len(self._taken)}")
+            self.outside_modules.add(self[parameter])
         if len(known) == len(self._taken):
             return {}
         return {name: parameter for name, parameter in self.parameters().items() if name not in known}

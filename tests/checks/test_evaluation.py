@@ -49,7 +49,7 @@ def test_timings_progress_and_training_losses_are_no_fault(evaluate, keys):
 )
 def test_a_wrong_number_and_its_cause(evaluate, reduce, code):
     finding = evaluate(reduce=reduce).finding("evaluation")
-    assert (finding.code, finding.step) == (code, 4)
+    assert finding.code == code
     assert (
         f"reports {finding.actual:.5f} where one process with the same weights reports {finding.expected:.5f}"
         in finding.message

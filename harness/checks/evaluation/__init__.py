@@ -66,6 +66,8 @@ def judge(job: Job, options: EvaluationOptions, runs: Runs) -> Judgement:
         f"{short_run.prefix(run)}{wording.count(matched, 'number')} that rank 0 reported after "
         f"{wording.count(len(alone), 'evaluation')} matched one process's"
     )
+    if not matched:
+        message = "one process reports the ranks' numbers only if it is given their batches"
     errors = [finding for finding in findings.values() if finding.severity == "error"]
     return concluded(
         errors[:1] or list(findings.values()), message, metrics={"evaluations": len(alone), "numbers": matched}

@@ -11,7 +11,7 @@ from harness.evidence.run import Run
 from harness.scenario.job import Job
 
 # No length of a dataset explains these.
-_SLIP = re.compile(r"NameError: name|ImportError|ModuleNotFoundError|AttributeError: '(?!NoneType)")
+_SLIP = re.compile(r"ImportError|ModuleNotFoundError|AttributeError: '(?!NoneType)")
 
 
 def is_at_fault(job: Job, runs: Runs, run: Run) -> bool:

@@ -22,6 +22,7 @@ from harness.checks.training import (
     stages_of,
     tensors_of,
     undeclared_model_parallelism,
+    unused_tensors,
 )
 from harness.evidence.instruments import RecordUntrainedModels
 from harness.evidence.run import Run
@@ -45,7 +46,9 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     run = _in_step(whole)
     names = {name for rank in run.ranks for step in rank.steps for name in step[Weights].new}
     ignored = {name for name in names if any(_matches(name, pattern) for pattern in options.ignore)}
-    cohorts = _cohorts(run, ignored, job.model_parallel_size)
+    unused = {name for rank in run.ranks for name in unused_tensors(rank)}  # those are for `updates` to report
+    names -= unused
+    cohorts = _cohorts(run, ignored | unused, job.model_parallel_size)
     last = sorted(len(rank.steps) for rank in run.ranks)[-2]
     splits = [_splits(run, cohorts, number) for number in range(last + 1)]
     _excuse_settled(run, splits)
@@ -71,7 +74,7 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     infos = [tensors_of(rank) for rank in run.ranks]
     whole_tensors = {name for held in infos for name, info in held.items() if not info.sharded}
     is_split = job.model_parallel_size > 1 or len(data_ranks(run)) < job.world_size
-    if (alone := sorted(whole_tensors - compared - ignored)) and not is_split:
+    if (alone := sorted(whole_tensors - compared - ignored - unused)) and not is_split:
         if doubt := undeclared_model_parallelism(job, run):
             raise doubt
         message = f"the ranks hold different models, so {wording.listing(alone)} had no replica to be compared with"

@@ -20,6 +20,7 @@ from harness.evidence.record import Kind
 from harness.evidence.training import CollectiveCall, Operator, Operators
 from harness.rank import names, tensors
 from harness.rank.hooks.events import Call, Forward, Listener
+from harness.rank.hooks.modules import in_backward
 from harness.rank.patching import intercept_operators, users_location
 
 _MOST_CALLS = 100_000
@@ -153,7 +154,7 @@ class OperatorTracer(Listener[TraceOperators]):
             location = users_location(self.observer.assignment.locator)
             # Autograd has made the operator's node by now.
             self._of_nodes.setdefault(torch_compat.next_node_number.value() - 1, (location, module))
-        self._calls.append(Operator(name=name, location=location, in_backward=node is not None))
+        self._calls.append(Operator(name=name, location=location, in_backward=in_backward()))
         self._modules.append(None if module is None else weakref.ref(module))
         return self._calls[-1]
 

@@ -130,7 +130,7 @@ class PhaseRecorder(Listener[RecordPhases]):
                 workers=loader.num_workers,
                 replacement=datasets.draws_with_replacement(sampler),
                 replicas=datasets.replicas(sampler),
-                fingerprint=datasets.fingerprint(loader.dataset),
+                fingerprint=datasets.fingerprint([b"", loader.dataset]),
             )
         beside = [self._uses[other] for other in self._fetched]  # as with two loaders in one zip()
         if epoch.site == self._site and not any(other.is_counted and not other.has_ended for other in beside):

@@ -66,13 +66,10 @@ class UpdateRecorder(Listener[RecordUpdates]):
     def before_step(self, optimizer: Optimizer) -> None:
         observer, record = self.observer, self._record
         held = {id(parameter) for one in observer.optimizers() for parameter in parameters_of(one)}
-        owned = set()
         for module in observer.names.modules():
             for _, parameter in flat_shards.own_parameters(module, masters=True):
-                owned.add(id(parameter))
                 if module.training and id(parameter) not in held and parameter in observer.names:
                     record.unoptimized += [observer.names[parameter]] * _has_gradient(parameter)
-        record.orphans = [name for name, parameter in observer.optimized.items() if id(parameter) not in owned]
         record.cleared, record.never_cleared = self._clearing.before_step(optimizer)
         record.clipped_while_scaled = self._scaling.take()
         stepped = set(map(id, observer.optimized.values()))

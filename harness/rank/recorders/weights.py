@@ -28,6 +28,7 @@ class WeightRecorder(Listener[RecordWeights]):
     def before_step(self, optimizer: Optimizer) -> None:
         new = self.observer.new_parameters
         self._record.new |= {name: tensors.describe(parameter) for name, parameter in new.items()}
+        self._record.outside_modules += [name for name in new if name in self.observer.names.outside_modules]
         self._record.initial |= tensors.digests(new)
 
     def step_records(self) -> Iterator[Kind]:
