@@ -1,5 +1,5 @@
 # One file for CPU and CUDA: torch's CUDA wheels bring their own libraries, so only the index differs.
-# Any base with Python 3.10+, pip and setpriv will do. If it has torch, that torch is kept.
+# Any base with Python 3.10+, pip and setpriv will do. If it has torch, that torch is kept, like its other packages.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
@@ -11,21 +11,29 @@ ARG PIP_BREAK_SYSTEM_PACKAGES=1
 USER root
 WORKDIR /opt/distributed-harness
 
+# torch.compile needs a compiler, and so do some eager operators on CUDA.
+ARG INSTALL_COMPILER=yes
+RUN [ "${INSTALL_COMPILER}" != yes ] || command -v g++ \
+    || { apt-get update -qq && apt-get install -y -qq --no-install-recommends --no-upgrade g++ && rm -rf /var/lib/apt/lists/*; } \
+    || echo "WARNING: g++ could not be installed, so torch.compile will not work in this image."
+
+# Before 23.2, pip rejects some wheels on PyTorch's index.
 COPY constraints.txt ./
 RUN python3 -m pip show --quiet torch 2>/dev/null \
-    || python3 -m pip install --index-url "${TORCH_INDEX}" "$(grep '^torch==' constraints.txt)"
+    || { python3 -m pip install 'pip>=23.2' \
+        && python3 -m pip install --index-url "${TORCH_INDEX}" "$(grep '^torch==' constraints.txt)"; }
 
-# The dependencies, through an editable install of an empty package, so that a change to the code needs no pip.
-# The base's torch is what the image is there to test: it is pinned, and numpy stays as that torch found it.
-COPY pyproject.toml LICENSE ./
-RUN mkdir harness && touch harness/__init__.py README.md \
-    && { grep -Ev '^(torch|numpy)==' constraints.txt; python3 -m pip list --format freeze | grep '^torch=='; } > pins.txt \
-    && python3 -m pip install --constraint pins.txt --editable .
+# Through an editable install of an empty package, so that a change to the code needs no pip.
+COPY pyproject.toml LICENSE docker/install_dependencies.py ./
+RUN mkdir harness && touch harness/__init__.py README.md && python3 install_dependencies.py
 
 COPY docker/entrypoint.sh /usr/local/bin/harness-entrypoint
+COPY examples/own_check.py examples/
+COPY scenarios scenarios
 COPY harness harness
 RUN python3 -m compileall -q harness && chmod -R a+rX . && chmod 755 /usr/local/bin/harness-entrypoint
 
+ENV HARNESS_IMAGE=1
 WORKDIR /work
 # The unusual group lets the entrypoint tell this default from `--user root`.
 USER 0:65534

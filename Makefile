@@ -16,7 +16,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 STAMPS := $(VENV)/installed
 
-.PHONY: run test lint bench install
+.PHONY: run test test-gpu lint bench install
 .DELETE_ON_ERROR:
 
 run: $(STAMPS)/run
@@ -26,6 +26,10 @@ run: $(STAMPS)/run
 test: $(STAMPS)/test
 	@$(BIN)/python -m compileall -q harness
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+# The tests that `make test` runs on fake GPUs, on real ones. Those that need more GPUs than there are, are skipped.
+test-gpu: $(STAMPS)/test
+	HARNESS_TEST_GPUS=real $(BIN)/python -m pytest tests/gpu $(ARGS)
 
 lint: $(STAMPS)/lint
 	$(BIN)/ruff check .
@@ -40,8 +44,10 @@ bench: $(STAMPS)/test
 
 install: $(STAMPS)/test $(STAMPS)/lint
 
+# An older pip rejects some wheels on PyTorch's index.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) 'pip>=23.2'
 
 # torch goes first and alone: it may have an index of its own, and no other package may choose its version.
 $(STAMPS)/torch-$(TORCH): | $(BIN)/python

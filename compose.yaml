@@ -20,6 +20,7 @@ services:
       <<: *build
       args:
         BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim-bookworm}
+        INSTALL_COMPILER: ${INSTALL_COMPILER:-yes}
         TORCH_INDEX: ${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
 
   harness-cuda:
@@ -30,9 +31,10 @@ services:
       <<: *build
       args:
         BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim-bookworm}
+        INSTALL_COMPILER: ${INSTALL_COMPILER:-yes}
         TORCH_INDEX: ${TORCH_INDEX:-https://pypi.org/simple} # PyPI's torch for Linux is the CUDA build
     ulimits:
-      memlock: -1 # NCCL pins memory
+      memlock: ${MEMLOCK:--1} # NCCL pins memory. A rootless engine needs a number within its own limit
     deploy:
       resources:
         reservations:

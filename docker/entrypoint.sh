@@ -2,6 +2,12 @@
 # Runs the harness as the owner of the mounted folder, so that the results are theirs. `--user` overrides that.
 set -eu
 
+# NVIDIA's images set up CUDA for an older driver in their own entrypoint. Its banner goes to standard error.
+if [ -x /opt/nvidia/nvidia_entrypoint.sh ] && [ -z "${HARNESS_AFTER_NVIDIA-}" ]; then
+    export HARNESS_AFTER_NVIDIA=1
+    exec /opt/nvidia/nvidia_entrypoint.sh sh -c 'exec "$@" >&3 3>&-' sh "$0" "$@" 3>&1 >&2
+fi
+
 case "${1-}" in
     harness | torchrun | python | python3 | sh | bash) ;;
     *) set -- harness "$@" ;;

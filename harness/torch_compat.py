@@ -84,6 +84,7 @@ backend_of_group = Private("torch.distributed", "ProcessGroup._get_backend")
 sequence_number = Private(_BINDINGS, "Backend._get_sequence_number_for_group")
 flight_records = Private(_BINDINGS, "_dump_fr_trace_json")
 nccl_flight_records = Private(_BINDINGS, "_dump_nccl_trace_json")  # only where torch has NCCL
+nccl_flight_records_with_stacks = Private(_BINDINGS, "_dump_nccl_trace")
 premul_sum = Private("torch.distributed", "_make_nccl_premul_sum")
 future = Private("torch", "_C.Future")
 async_tensor = Private("torch.distributed._functional_collectives", "AsyncCollectiveTensor")

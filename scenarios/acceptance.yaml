@@ -1,9 +1,18 @@
-# Accepts a new machine, image, driver or torch version: every check that applies to the built-in workloads.
-# On GPUs, add --set backend=nccl. Keep the results, and pass them as --baseline after the next upgrade.
+# Accepts a new machine, cluster, image, driver or torch version. It needs no edits: every job has a rank on each GPU
+# of every node and uses NCCL, or without GPUs has two ranks a node and uses gloo.
+# Keep the results, and pass them as --baseline after the next upgrade.
 
+# The hardware: each device, each link and each host.
+name: acceptance-hardware
+world_size: auto
+backend: auto
+seed: 42
+checks: [compute, links, hosts]  # hosts comes last, and so sees the GPUs while they are warm
+---
 # The backend and the library, with no model.
 name: acceptance-backend
-world_size: 3  # an odd number of ranks shares few sizes evenly
+world_size: auto
+backend: auto
 seed: 42
 checks:
   - all_reduce
@@ -15,22 +24,25 @@ checks:
 ---
 # Data-parallel training of each model.
 name: acceptance-ddp
-world_size: 2
+world_size: auto
+backend: auto
 seed: 42
 workload: [mlp, convnet, transformer]
 checks: [replicas, repeatable, parity, data, finite, throughput]
 ---
 # The other precisions.
 name: acceptance-precision
-world_size: 2
+world_size: auto
+backend: auto
 seed: 42
 workload: {name: mlp, steps: 8}
 precision: [64-true, bf16-mixed, 16-mixed]
 checks: [replicas, parity, finite]
 ---
-# Each way to split a model, on a 2 x 2 data x model mesh.
+# Each way to split a model in two, with data parallelism over the pairs.
 name: acceptance-split
-world_size: 4
+world_size: auto
+backend: auto
 model_parallel_size: 2
 seed: 42
 strategy: [fsdp, tensor, spatial]
@@ -39,10 +51,12 @@ checks: [replicas, parity]
 ---
 # Two ways to exchange a halo give the same weights.
 name: acceptance-compare
-world_size: 2
+world_size: auto
+backend: auto
+model_parallel_size: 2
 seed: 42
 strategy: spatial
 workload: {name: convnet, steps: 5, halo: send_recv}
 checks:
   - compare: {against: {name: convnet, halo: all_gather}, aspects: weights}
-  - seeding: {workers: 0}  # here both ranks hold one model, and must draw alike
+  - seeding: {workers: 0}  # here two ranks hold one model, and must draw alike

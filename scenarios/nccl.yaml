@@ -1,8 +1,8 @@
 # For a machine with GPUs, one for each rank. With too few, a job is unverified (exit 3); it never falls back.
 #
-# docker compose run --rm harness-cuda scenarios/nccl.yaml --set world_size=8
+# docker compose run --rm harness-cuda scenarios/nccl.yaml
 name: nccl
-world_size: 2
+world_size: auto  # a rank on each GPU
 backend: nccl
 seed: 42
 determinism: strict  # deterministic kernels, no TF32, and a fixed cuBLAS workspace

@@ -30,3 +30,15 @@ world_size: 3
 faults: [{kind: nan, rank: 2, step: 2}]  # in one element of a gradient
 checks: [finite]
 expect: {fail: finite, rank: 2}
+---
+name: corrupt
+world_size: 2  # known answers need no majority
+faults: [{kind: corrupt, rank: 1}]  # one element of each matrix product and convolution
+checks: [compute]
+expect: {fail: compute, rank: 1}
+---
+name: slow-link
+world_size: 3  # two ranks have one link, and nothing to compare it with
+faults: [{kind: slow_link, rank: 0, peer: 2}]  # 20 ms more for each message between them
+checks: [links]
+expect: {fail: links, rank: 2}

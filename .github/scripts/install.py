@@ -34,6 +34,7 @@ def main() -> None:
     pip_install = [python, "-m", "pip", "install", "--quiet"]
     if torch := torch_to_install():
         index = os.environ.get("INPUT_TORCH_INDEX", "").strip()
+        subprocess.run([*pip_install, "pip>=23.2"], check=True)  # an older one rejects some wheels on PyTorch's index
         subprocess.run([*pip_install, *([f"--index-url={index}"] if index else []), torch], check=True)
     subprocess.run([*pip_install, str(PROJECT)], check=True)
     with open(os.environ["GITHUB_OUTPUT"], "a") as outputs:

@@ -62,6 +62,21 @@ jobs:
           path: build/tests.xml
           overwrite: true
 
+  # Ranks are forked, which fails on GPUs if anything has asked the driver before. A CUDA build shows that with no GPU.
+  cuda-build:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - run: make test ARGS=tests/gpu/test_forking.py
+        env:
+          TORCH_INDEX: https://pypi.org/simple
+
   compose:
     runs-on: ubuntu-latest
     timeout-minutes: 30

@@ -25,6 +25,9 @@ _MODULES: tuple[str, ...] = (
     "compare",
     "throughput",
     "bandwidth",
+    "compute",
+    "links",
+    "hosts",
     "python",
 )
 

@@ -26,6 +26,7 @@ from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.node import quoted, suggestion
 
+_MORE_SIZES_ON_NCCL = (f"{2**28} B", f"{2**30} B")  # NVLink peaks only there
 _ALIGNMENT = 16  # bytes; nccl-tests rounds each rank's chunk down to this
 # Latency at the smallest size, and the rate at the largest.
 _HEADLINES = {"latency_p50_seconds": 0, "latency_p95_seconds": 0, "bus_gb_per_sec": -1}
@@ -42,7 +43,7 @@ class BandwidthOptions(RateOptions):
     sizes: Some[Size] = Field(
         ["1KiB", "16KiB", "256KiB", "4MiB", "16MiB"],
         validate_default=True,
-        description="The whole buffer's size, in bytes or such as 16MiB.",
+        description="The whole buffer's size, in bytes or such as 16MiB. On NCCL, the default goes on to 1GiB.",
     )
     dtype: Name[DtypeName] = Field("float32", description="The tensors' dtype.")
     iterations: int = Field(20, ge=1, le=100_000, description="Timed calls at each size.")
@@ -68,13 +69,15 @@ def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "one rank sends nothing")
     backend, device = runs.setting.backend, runs.setting.device
+    if backend == "nccl" and "sizes" not in options.model_fields_set:
+        options = options.model_copy(update={"sizes": [*options.sizes, *_MORE_SIZES_ON_NCCL]})
     cases = _cases(options, job.world_size)
     if lacking := [case.call for case in cases if not is_supported(case, backend, device)]:
         message = f"{backend} does not support {wording.listing(dict.fromkeys(lacking))} in {options.dtype} on {device}"
         return unverified("no_cases", message, "Name another `dtype`, or other `calls`.")
 
     asked = probe_options(cases, job.world_size) | {"warmup": options.warmup, "iterations": options.iterations}
-    run = runs.get(probe(job, "bandwidth", "harness.rank.probes.bandwidth:probe", asked))
+    run = runs.get(probe(job, "bandwidth", "harness.rank.probes.bandwidth:probe", asked, any_algorithm=True))
     values = judge_values(run, cases, backend)
     if values.status != "pass":
         return values

@@ -106,9 +106,12 @@ def undecided(obstacle: Unverified, **details: Any) -> Judgement:
     return unverified(obstacle.reason, obstacle.message, obstacle.hint, retry=obstacle.retry, **details)
 
 
-def probe(job: Job, name: str, function: str, options: Mapping[str, Any] | None = None) -> RunSpec:
+def probe(
+    job: Job, name: str, function: str, options: Mapping[str, Any] | None = None, *, any_algorithm: bool = False
+) -> RunSpec:
     """The spec of a run that calls `function` (module:name) on each of the job's ranks."""
-    return RunSpec(name=name, world_size=job.world_size, program=Probe(function=function, options=dict(options or {})))
+    program = Probe(function=function, options=dict(options or {}), any_algorithm=any_algorithm)
+    return RunSpec(name=name, world_size=job.world_size, program=program)
 
 
 def require_complete(run: Run) -> None:

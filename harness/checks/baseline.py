@@ -13,7 +13,7 @@ from harness.scenario.job import BuiltIn, Job
 Environment = Mapping[str, Any]
 
 _HARDWARE = ("device_name", "cpu", "cpu_count")
-_OF_ONE_RUN = ("weights_digest", "torch_seed", "python_hash_seed", "host")
+_OF_ONE_RUN = ("weights_digest", "torch_seed", "python_hash_seed", "host", "gpu_uuid", "in_harness_image")
 _AMOUNTS = ("steps", "samples")  # metrics that say how much was trained
 _MEASUREMENTS = 3  # of a rate that fell
 _RECORD_ANEW = "If the change is intended, use these results as the new baseline."

@@ -131,7 +131,7 @@ def _origin(job: Job, runs: Runs, steps: dict[int, Step], affected: list[int], n
     if len(affected) < len(steps):
         return affected, "The other ranks' gradients were finite, so it arose after the reduction, or without one."
     program = training(job, runs.setting, steps=number).with_instruments(
-        RecordLocalGradients(), InjectFaults(faults=list(job.faults))
+        RecordLocalGradients(), InjectFaults(faults=job.step_faults)
     )
     traced = _steps_at(
         runs.get(RunSpec(name="trace", world_size=job.world_size, program=program, counts_for_liveness=False)), number

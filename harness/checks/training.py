@@ -6,7 +6,14 @@ from typing import Any, TypeVar
 from harness import wording
 from harness.checks.base import Runs, require_complete
 from harness.errors import Unverified
-from harness.evidence.instruments import InjectFaults, Recorder, RecordGradients, RecordLayout, RecordWeights
+from harness.evidence.instruments import (
+    InjectFaults,
+    Recorder,
+    RecordGradients,
+    RecordLayout,
+    RecordPortableDigests,
+    RecordWeights,
+)
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec, Setting, Training
 from harness.evidence.training import Gradients, Layout, TensorInfo, Weights
@@ -61,7 +68,8 @@ def training(
 
 
 def main_spec(job: Job, setting: Setting, recorders: Iterable[Recorder]) -> RunSpec:
-    faults = [InjectFaults(faults=list(job.faults))] if job.faults else []
+    faults = [InjectFaults(faults=job.step_faults)] if job.step_faults else []
+    recorders = [*recorders, *[RecordPortableDigests()] * (setting.device == "cuda")]
     return RunSpec(
         name=MAIN, world_size=job.world_size, program=training(job, setting).with_instruments(*recorders, *faults)
     )

@@ -59,6 +59,7 @@ CudaOnCpu = Annotated[
     Switch | None,
     Option(case_sensitive=False, help="Whether the CPU stands in for CUDA. Default: auto, if the script needs it."),
 ]
+Duration = Annotated[str | None, Option(metavar="T", help="Repeat the checks for this long, as in 8h.")]
 Strict = Annotated[bool, Option("--strict", help="Let warnings fail.")]
 Accept = Annotated[
     list[str] | None,
@@ -132,16 +133,18 @@ def run(
     strict: Strict = False,
     accept: Accept = None,
     cuda_on_cpu: CudaOnCpu = None,
+    duration: Duration = None,
 ) -> None:
     """Run scenarios. `run` may be left out before a path."""
     from harness.checks import CATALOG
     from harness.cli.running import check_names, execute
     from harness.scenario import load_jobs
 
+    keys = {"cuda_on_cpu": cuda_on_cpu and cuda_on_cpu.value, "duration": duration}
     found = load_jobs(
         scenarios,
         CATALOG,
-        overrides=[*(overrides or ()), *([f"cuda_on_cpu={cuda_on_cpu.value}"] if cuda_on_cpu else ())],
+        overrides=[*(overrides or ()), *(f"{key}={value}" for key, value in keys.items() if value is not None)],
         only=jobs or (),
         checks=check_names(checks),
         strict=strict,
@@ -154,7 +157,12 @@ def run(
 def check(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A training script, for torchrun or with mp.spawn.")],
     args: Annotated[list[str] | None, Argument(metavar="ARGS", help="The script's own arguments.")] = None,
-    world_size: Annotated[int | None, Option(metavar="N", help="The number of ranks. Default: 2.")] = None,
+    world_size: Annotated[
+        str | None, Option(metavar="N", help="The number of ranks, or auto for one on each GPU. Default: 2.")
+    ] = None,
+    backend: Annotated[
+        Backend | None, Option(case_sensitive=False, help="Default: auto, which uses the GPUs if there are any.")
+    ] = None,
     checks: Checks = None,
     steps: Annotated[int | None, Option(metavar="K", help="Stop after K optimizer steps. Default: 20.")] = None,
     global_batch: Annotated[int | None, Option(metavar="B", help="Samples in one step, over all ranks.")] = None,
@@ -166,6 +174,7 @@ def check(
     strict: Strict = False,
     accept: Accept = None,
     cuda_on_cpu: CudaOnCpu = None,
+    duration: Duration = None,
     is_module: Annotated[bool, Option("-m", "--module", help="SCRIPT names a module, as with python -m.")] = False,
 ) -> None:
     """Check a training script, with no YAML.
@@ -193,6 +202,8 @@ def check(
         accept=accept or (),
         is_module=is_module,
         cuda_on_cpu=cuda_on_cpu.value if cuda_on_cpu else None,
+        backend=backend.value if backend else None,
+        duration=duration,
     )
     raise typer.Exit(execute(found, out, Launcher.local.value, baseline))
 
@@ -243,16 +254,16 @@ def init(
 
 
 @app.command()
-def doctor() -> None:
+def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False) -> None:
     """Say what this machine can run, and how to mend what it cannot.
 
     Exits 1 if it finds a problem. Having no GPU or no Docker is not one.
     """
     from harness.cli.streams import plain
-    from harness.doctor import diagnose, examine, render
+    from harness.doctor import diagnose, examine, render, render_json
 
     diagnoses = diagnose(examine())
-    print(plain(render(diagnoses)))
+    print(render_json(diagnoses) if as_json else plain(render(diagnoses)))
     raise typer.Exit(any(diagnosis.state == "PROBLEM" for diagnosis in diagnoses))
 
 

@@ -40,6 +40,8 @@ def table(jobs: Sequence[Job]) -> str:
 
 def _row(job: Job) -> tuple[str, str, str, str, str]:
     ranks = f"{job.world_size} on {job.nodes} nodes" if job.nodes > 1 else str(job.world_size)
+    if job.is_auto_sized and not (job.ranks_per_node and job.states_nodes):
+        ranks = f"{job.ranks_per_node} a node" if job.ranks_per_node else "auto"
     workload = job.workload
     trains = f"{workload} {workload.strategy} {workload.precision}" if isinstance(workload, BuiltIn) else str(workload)
     return job.name, ranks, job.backend, plain(trains).replace("\n", "\\n"), ", ".join(job.checks)

@@ -44,7 +44,8 @@ def _execute_on_cluster(
     # Slurm merges the output of all nodes, so the others speak only when node 0 cannot.
     if place.node == 0 or not summary.started:
         return present(summary, folder)
-    print(f"node {place.node}: {summary.status}, exit code {summary.exit_code}; its own results are in {folder}")
+    status = "idle, so not tested" if summary.status == "skip" else summary.status
+    print(f"node {place.node}: {status}, exit code {summary.exit_code}; its own results are in {folder}")
     return summary.exit_code
 
 

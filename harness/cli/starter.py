@@ -12,8 +12,8 @@ from harness.scenario.node import checked_text
 
 _COMMON = """\
 # A scenario for the harness. `harness schema scenario` prints every key, for editor completion.
-world_size: 2              # a list such as [2, 4] runs a job for each
-backend: gloo              # gloo | nccl | auto (nccl when every rank has a GPU)
+world_size: 2              # auto is a rank for each GPU; a list such as [2, 4] runs a job for each
+backend: auto              # nccl when every rank has a GPU, and gloo otherwise; or name one
 seed: 0
 timeout: 2m                # the longest time without a step, batch or collective
 """

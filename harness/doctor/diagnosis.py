@@ -1,5 +1,6 @@
 """Judges the facts. A GPU or an engine that is simply not there is no problem; one that is broken is."""
 
+import json
 import platform
 import re
 import sys
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.doctor.examination import Answer, Machine
+from harness.evidence.machine import host_name
 from harness.wording import count, listing, size
 
 _OLDEST_TORCH = (2, 9)
@@ -43,6 +45,15 @@ def render(diagnoses: Sequence[Diagnosis]) -> str:
     problems = [diagnosis.subject for diagnosis in diagnoses if diagnosis.state == "PROBLEM"]
     verdict = f"{count(len(problems), 'problem')}: {listing(problems, 8)}." if problems else "No problem found."
     return "\n".join([*lines, "", verdict])
+
+
+def render_json(diagnoses: Sequence[Diagnosis]) -> str:
+    items = [
+        {"subject": one.subject, "state": one.state.lower(), "message": one.text, "remedy": one.remedy or None}
+        for one in diagnoses
+    ]
+    is_ok = all(one.state != "PROBLEM" for one in diagnoses)
+    return json.dumps({"schema_version": 1, "host": host_name(), "ok": is_ok, "diagnoses": items}, indent=2)
 
 
 def _torch(answer: Answer) -> Diagnosis:
@@ -81,7 +92,9 @@ def _gpus(machine: Machine) -> Diagnosis:
     if "gpu_sums" not in facts:
         if not {"gloo_sums", "gloo_error"} & facts.keys():
             return Diagnosis("GPUs", "absent", "not probed, since gloo ended the probe")
-        return Diagnosis("GPUs", "PROBLEM", f"{names or 'asking for them'}: {machine.torch.failure}", _CUDA_BUILD)
+        is_busy = re.search("out of memory|busy or unavailable", machine.torch.failure or "")
+        remedy = "Another process holds a GPU; `nvidia-smi` lists it." if is_busy else _CUDA_BUILD
+        return Diagnosis("GPUs", "PROBLEM", f"{names or 'asking for them'}: {machine.torch.failure}", remedy)
     if any(total != 3 for total in facts["gpu_sums"]):
         text = f"{names}: three ones added up to {listing(facts['gpu_sums'], 16)}"
         return Diagnosis("GPUs", "PROBLEM", text, "Look for errors in `nvidia-smi -q`, and replace the faulty GPU.")

@@ -47,7 +47,7 @@ def examine() -> Machine:
     return Machine(
         torch=torch,
         docker=docker,
-        nvidia_devices=len(glob.glob("/dev/nvidia[0-9]*")),
+        nvidia_devices=sum(map(_can_open, glob.glob("/dev/nvidia[0-9]*"))),
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
         shared_memory=_free_bytes("/dev/shm") if sys.platform == "linux" else None,
         open_files=None if hard_limit == resource.RLIM_INFINITY else hard_limit,
@@ -81,6 +81,17 @@ def _failure(done: subprocess.CompletedProcess[bytes]) -> str | None:
     _, _, last_traceback = done.stderr.decode(errors="replace").rpartition("Traceback (most recent call last):")
     lines = [line for line in last_traceback.splitlines() if line[:1].strip()]
     return lines[0] if lines else f"the probe exited with code {done.returncode}"
+
+
+def _can_open(device: str) -> bool:
+    """A Slurm job sees every GPU's device file, and may open only those that it was given."""
+    try:
+        os.close(os.open(device, os.O_RDONLY))
+    except PermissionError:
+        return False
+    except OSError:
+        pass  # it is this job's, and broken
+    return True
 
 
 def _free_bytes(folder: str) -> int:

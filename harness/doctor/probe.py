@@ -24,6 +24,8 @@ def _probe_torch() -> None:
         _tell(gloo_sums=_gloo_sums() if dist.is_available() and dist.is_gloo_available() else None)
     except RuntimeError as error:
         _tell(gloo_error=str(error))
+    if torch.cuda.is_available():
+        torch.cuda.init()  # until then, torch counts what NVML shows
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     _tell(gpus=[torch.cuda.get_device_name(index) for index in gpus])
     # A build without kernels for a GPU still lists it.

@@ -6,6 +6,8 @@ from typing import ClassVar, Literal
 from harness.evidence.record import Kind, Record
 
 NODE_FAULTS = ("stop_node", "partition")
+HARDWARE_FAULTS = ("corrupt", "slow_link")  # as real ones do, they last through every run of a job
+FaultKind = Literal["kill", "hang", "slow", "bitflip", "nan", "stop_node", "partition", "corrupt", "slow_link"]
 _SMALL_DATASET = 256
 _USUAL_BATCH = 64
 
@@ -24,6 +26,12 @@ class Intervention(Instrument):
 
 class RecordWeights(Recorder):
     listener = "harness.rank.recorders.weights:WeightRecorder"
+
+
+class RecordPortableDigests(Recorder):
+    """Copies the final weights to the host, since a baseline may have been hashed there."""
+
+    listener = "harness.rank.recorders.weights:PortableDigestRecorder"
 
 
 class RecordUntrainedModels(Recorder):
@@ -263,11 +271,20 @@ class CudaOnCpu(Intervention):
 class Fault(Record):
     """Injected at optimizer step `step`: into `rank`, or for NODE_FAULTS into `node`."""
 
-    kind: Literal["kill", "hang", "slow", "bitflip", "nan", "stop_node", "partition"]
+    kind: FaultKind
     rank: int | None = None
+    peer: int | None = None  # the other end of a slow link
     node: int | None = None
     step: int = 1
-    seconds: float = 0.25  # what `slow` adds to each step from `step` on
+    seconds: float = 0.25  # what `slow` adds to each step from `step` on, and `slow_link` to each message
+
+
+class ShareGpus(Intervention):
+    """Runs a script that expects a GPU for each rank on fewer."""
+
+    listener = "harness.rank.interventions.shared_gpus:GpuSharer"
+
+    gpus: int
 
 
 class InjectFaults(Intervention):

@@ -100,7 +100,7 @@ def _unescape(filename: str) -> str:
 def _from_program_start(frames: Sequence[FrameSummary]) -> Sequence[FrameSummary]:
     """Without the frames that started the rank."""
     for index, frame in enumerate(frames):
-        if frame.filename.startswith(_PACKAGE) and frame.name in ("run_as_main", "run_as_started", "run_probe"):
+        if frame.filename.startswith(_PACKAGE) and frame.name in ("run_as_main", "run_as_started", "_call_probe"):
             return [frame for frame in frames[index + 1 :] if "runpy" not in frame.filename] or frames
     return frames
 

@@ -21,6 +21,7 @@ class Pending(Record):
     name: str
     group: str
     members: list[int]
+    peer: int | None = None  # of a send or a receive
     sizes: list[list[int]] = []
     dtypes: list[str] = []
 

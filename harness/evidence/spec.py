@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from harness.evidence.instruments import Instrument, Recorder
+from harness.evidence.instruments import Fault, Instrument, Recorder
 from harness.evidence.record import ByKind, Record, by_kind
 
 
@@ -20,6 +20,7 @@ class Probe(Record):
     kind: Literal["probe"] = "probe"
     function: str  # module:name
     options: dict[str, Any] = {}
+    any_algorithm: bool = False  # its sums are exact in any order, so NCCL may also use NVLS
 
 
 class Spawning(Record):
@@ -89,3 +90,5 @@ class Setting(Record):
     env: dict[str, str] = {}
     nodes: int = 1
     start: Literal["auto", "fork", "spawn"] = "auto"
+    shared_gpus: int | None = None  # a node's GPUs, where they are fewer than its ranks
+    hardware_faults: list[Fault] = []

@@ -67,6 +67,12 @@ class FinalWeights(Kind):
     parameters: dict[str, int] = {}
 
 
+class PortableDigests(Kind):
+    """Of the final parameters' bytes, whatever their device."""
+
+    parameters: dict[str, int] = {}
+
+
 class UntrainedModels(Kind):
     """The models that were called in this step and got no gradient, such as a teacher. Shards are left out."""
 

@@ -1,5 +1,6 @@
 """What the runner needs of the machines that a job's ranks run on."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -20,19 +21,23 @@ class Message:
 
 
 class Hardware(Record):
-    """Of the poorest node."""
+    """Of one machine or container."""
 
+    host: str
     gpus: int
     nccl: bool
     torch_version: str
+    complaint: str = ""  # what torch said of a driver that it cannot use
+    nodes: int = 1  # those of the job that it holds
 
 
 class Fleet(Protocol):
     """The nodes of one job. One run at a time: start, poll until it is over, stop."""
 
     shares_files: bool  # what a script writes on one node, the others can read
+    idle_nodes: Mapping[int, str]  # those of the cluster that the job leaves out, with their hosts
 
-    def hardware(self, setting: Setting) -> Hardware: ...
+    def hardware(self, setting: Setting) -> list[Hardware]: ...
 
     def start(self, spec: RunSpec, setting: Setting) -> None: ...
 
@@ -60,6 +65,9 @@ class Fleet(Protocol):
 class Launcher(Protocol):
     def fleet(self, job: "Job") -> AbstractContextManager[Fleet]:
         """Raises Unverified if the job cannot run here. Leaving it clears the job's scratch space."""
+
+    def gpus_of_nodes(self, job: "Job", setting: Setting) -> list[int]:
+        """What the job's nodes could have, whatever its world size. Raises Unverified."""
 
     def close(self) -> None: ...
 

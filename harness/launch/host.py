@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from harness.errors import HarnessError, Unverified
 from harness.evidence.assignment import Assignment
@@ -22,6 +23,7 @@ from harness.sandbox.folders import remove_tree
 
 _MAX_NODE_PROCESSES = 4
 _STOP_SECONDS = 30
+_START_CUDA_SECONDS = 120
 
 
 class Host:
@@ -35,6 +37,7 @@ class Host:
         self.trouble: str | None = None  # why the current run cannot go on here
         self._nodes: dict[tuple[object, ...], NodeProcess] = {}  # least recently used first
         self._in_use: set[NodeProcess] = set()
+        self._hardware: WeakKeyDictionary[NodeProcess, Hardware] = WeakKeyDictionary()
         self._links: dict[int, Link] = {}
         self._selector = selectors.DefaultSelector()
         self._views = Views(self.scratch)
@@ -49,13 +52,22 @@ class Host:
         first_two = (ranks or range(spec.world_size))[:2]
         return [self._node(setting, variables.hash_seed(spec, setting, rank)) for rank in first_two]
 
-    def hardware(self, setting: Setting) -> Hardware:
+    def hardware(self, setting: Setting, for_script: bool = False) -> Hardware:
+        """Asked once of each node process. A script needs two of those, which had better start side by side."""
+        for seed in variables.hash_seeds(setting)[: 1 + for_script]:
+            self._node(setting, seed)
+        node = self._node(setting, variables.hash_seed(None, setting))
+        if node not in self._hardware:
+            self._hardware[node] = self._ask_for_hardware(setting)
+        return self._hardware[node]
+
+    def _ask_for_hardware(self, setting: Setting) -> Hardware:
         reader, writer = Pipe(duplex=False)
         with reader:
             with writer:
                 self._use(setting).fork("hardware", None, "", [writer.fileno()], setting.start)
             try:
-                if reader.poll(setting.timeout):
+                if reader.poll(max(setting.timeout, _START_CUDA_SECONDS)):
                     return Hardware.model_validate_json(reader.recv_bytes())
             except EOFError:
                 pass

@@ -1,6 +1,6 @@
 """Runs every node of a job on this machine, over loopback."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from harness.errors import Unverified
@@ -21,9 +21,12 @@ class LocalLauncher:
     def fleet(self, job: Job) -> Iterator[Fleet]:
         refuse_container_job(job)
         try:
-            yield _LocalFleet(self._host)
+            yield _LocalFleet(self._host, job.is_script)
         finally:
             self._host.end_job()
+
+    def gpus_of_nodes(self, job: Job, setting: Setting) -> list[int]:
+        return [self._host.hardware(setting, job.is_script).gpus // job.nodes] * job.nodes
 
     def warm(self, spec: RunSpec, setting: Setting) -> None:
         """Starts the node processes that this run will need, without waiting for them."""
@@ -43,13 +46,12 @@ def refuse_container_job(job: Job) -> None:
 class _LocalFleet:
     shares_files = True
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, is_script: bool) -> None:
+        self._host, self._is_script = host, is_script
+        self.idle_nodes: Mapping[int, str] = {}
 
-    def hardware(self, setting: Setting) -> Hardware:
-        whole = self._host.hardware(setting)
-        shared = setting.backend == "gloo"  # gloo ranks may share a GPU
-        return whole if shared else whole.model_copy(update={"gpus": whole.gpus // setting.nodes})
+    def hardware(self, setting: Setting) -> list[Hardware]:
+        return [self._host.hardware(setting, self._is_script).model_copy(update={"nodes": setting.nodes})]
 
     def start(self, spec: RunSpec, setting: Setting) -> None:
         self._host.warm(spec, setting)

@@ -1,8 +1,12 @@
 """Keeps the start and the end of a rank's output, however much it prints."""
 
+import re
+
 from harness import wording
 
 KEPT_AT_EACH_END = 1 << 20
+_SEARCHED, _LONGEST_LINE = 1 << 16, 500
+_BACKTRACE = re.compile(r"frame #\d+: |Exception raised from ")
 
 
 class Output:
@@ -28,4 +32,6 @@ class Output:
         return notice.encode() + self._tail[-held:]
 
     def last_lines(self) -> str:
-        return "\n".join(self._tail[-2000:].decode(errors="replace").strip().splitlines()[-8:])
+        """Without the C++ backtraces that follow the message of NCCL's watchdog."""
+        lines = self._tail[-_SEARCHED:].decode(errors="replace").strip().splitlines()
+        return "\n".join([line[:_LONGEST_LINE] for line in lines if line and not _BACKTRACE.match(line)][-8:])

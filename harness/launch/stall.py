@@ -7,6 +7,7 @@ from harness.evidence.run import Pending, RankEvidence, Snapshot
 _BUSY_CPU_SECONDS = 0.02
 _SENDING = {"send", "send_object_list", "wait"}
 _RECEIVING = {"recv", "recv_object_list", "wait"}
+_SETTING_UP = {"init_process_group", "new_group", "split_group"}
 
 
 def is_blocked(before: Snapshot | None, now: Snapshot, spins: bool) -> bool:
@@ -17,7 +18,7 @@ def is_blocked(before: Snapshot | None, now: Snapshot, spins: bool) -> bool:
     return idle and now.position == before.position
 
 
-def can_still_match(ranks: Sequence[RankEvidence]) -> bool:
+def can_still_match(ranks: Sequence[RankEvidence], on_gpus: bool = False) -> bool:
     """Whether any of the calls that blocked ranks wait in has all its partners, and may only be slow."""
     waiting = {rank.rank: rank.snapshot for rank in ranks if rank.snapshot and not rank.gone}
     first = {rank: _first_of_each_group(snapshot) for rank, snapshot in waiting.items()}
@@ -25,6 +26,14 @@ def can_still_match(ranks: Sequence[RankEvidence]) -> bool:
         for group, call in calls.items():
             if all(_same_call(call, first.get(member, {}).get(group)) for member in call.members):
                 return True
+    transfers = {
+        (call.group, call.name, rank, call.peer) for rank, snapshot in waiting.items() for call in snapshot.pending
+    }
+    if any(name == "send" and (group, "recv", peer, rank) in transfers for group, name, rank, peer in transfers):
+        return True
+    # NCCL connects a new group's members, however long that takes, while the others may go on to the next call.
+    if on_gpus and any(snapshot.position.activity in _SETTING_UP for snapshot in waiting.values()):
+        return True
     # The flight recorder sees neither gloo's send and recv nor a group being set up.
     unrecorded = {rank: snapshot.position.activity for rank, snapshot in waiting.items() if not snapshot.pending}
     if len(unrecorded) == len(ranks) and not set(unrecorded.values()) & (_SENDING | _RECEIVING):
@@ -50,7 +59,7 @@ def left_behind(parked: Sequence[RankEvidence], waiting: Sequence[RankEvidence])
 
 
 def _first_of_each_group(snapshot: Snapshot) -> dict[str, Pending]:
-    return {call.group: call for call in reversed(snapshot.pending)}
+    return {call.group: call for call in reversed(snapshot.pending) if call.peer is None}
 
 
 def _same_call(call: Pending, other: Pending | None) -> bool:

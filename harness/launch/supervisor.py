@@ -28,6 +28,7 @@ from harness.launch.fleet import Fleet, Message, node_of
 
 _INSPECT_EVERY = 0.5  # seconds of quiet
 _BLOCKED_SNAPSHOTS = 4  # in a row on every rank, before a deadlock is called
+_BLOCKED_SECONDS_ON_GPUS = 30  # NCCL connects, and cuDNN tunes, inside a first call
 _LAST_WORDS_SECONDS = 2.0
 _START_SECONDS = 300  # a spawned rank imports torch before its clock starts
 
@@ -46,6 +47,9 @@ class Supervisor:
         ranks = [RankEvidence(rank, node_of(rank, spec, setting)) for rank in range(spec.world_size)]
         self._run = Run(spec, ranks, timeout=setting.timeout)
         self._blocked = [0] * spec.world_size
+        self._on_gpus = setting.device == "cuda"
+        patience = min(_BLOCKED_SECONDS_ON_GPUS, setting.timeout / 2) * self._on_gpus
+        self._blocked_snapshots = max(_BLOCKED_SNAPSHOTS, patience / _INSPECT_EVERY)
         self._answered_at = [0.0] * spec.world_size
         self._progress_at = self._inspected_at = 0.0
 
@@ -72,8 +76,8 @@ class Supervisor:
         if self._fleet.lost_nodes():
             return "node_lost"
         running = [rank for rank in ranks if not rank.gone]
-        stuck = running and all(self._blocked[rank.rank] >= _BLOCKED_SNAPSHOTS for rank in running)
-        if stuck and not stall.can_still_match(ranks):
+        stuck = running and all(self._blocked[rank.rank] >= self._blocked_snapshots for rank in running)
+        if stuck and not stall.can_still_match(ranks, self._on_gpus):
             # Waiting for a rank that the harness parked is the harness's doing.
             parked = [rank for rank in ranks if rank.ended and rank.ended.how == "parked"]
             is_excused = parked and len(parked) + len(running) == len(ranks) and not stall.left_behind(parked, running)
@@ -132,7 +136,7 @@ class Supervisor:
                 self._take_event(self._run.ranks[message.rank], message.content)
 
     def _take_snapshot(self, rank: RankEvidence, snapshot: Snapshot) -> None:
-        blocked = stall.is_blocked(rank.snapshot, snapshot, spins=self._setting.device == "cuda")
+        blocked = stall.is_blocked(rank.snapshot, snapshot, spins=self._on_gpus)
         self._blocked[rank.rank] = self._blocked[rank.rank] + 1 if blocked else 0
         self._answered_at[rank.rank] = time.monotonic()
         if snapshot.progress != (rank.snapshot.progress if rank.snapshot else 0):

@@ -18,14 +18,16 @@ def node_variables(setting: Setting, hash_seed: str, scratch: Path) -> dict[str,
     return {**defaults, **os.environ, **setting.env, "PYTHONHASHSEED": hash_seed}
 
 
+def hash_seeds(setting: Setting) -> tuple[str, str]:
+    pinned = setting.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
+    return (pinned, pinned) if pinned.isdigit() else _HASH_SEEDS
+
+
 def hash_seed(spec: RunSpec | None, setting: Setting, rank: int = 0) -> str:
     """Forks share the string hash seed, which hides set-order faults, so a user's ranks alternate between two."""
-    pinned = setting.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
-    if pinned.isdigit():
-        return pinned
     if spec and isinstance(spec.program, Training) and spec.program.is_user_script:
-        return _HASH_SEEDS[(rank + spec.program.swap_hash_seeds) % 2]
-    return _HASH_SEEDS[0]
+        return hash_seeds(setting)[(rank + spec.program.swap_hash_seeds) % 2]
+    return hash_seeds(setting)[0]
 
 
 def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, port: int) -> dict[str, str]:
@@ -48,6 +50,8 @@ def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, por
     defaults: dict[str, object] = {**frameworks, "LT_CLI_USED": 1, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     if setting.device == "cpu":
         defaults |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+        if "HIP_VISIBLE_DEVICES" in os.environ or "ROCR_VISIBLE_DEVICES" in os.environ:  # on ROCm, these win
+            defaults["HIP_VISIBLE_DEVICES"] = ""
     if address == "127.0.0.1":
         defaults |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     torchrun = {
@@ -69,10 +73,13 @@ def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, por
     }
     if "SLURM_PROCID" in os.environ:  # a script may prefer these, and srun set them for the node as a whole
         place = {"PROCID": rank, "LOCALID": rank % per_node, "NODEID": torchrun["GROUP_RANK"], "NNODES": nodes}
-        sizes = {"NTASKS": spec.world_size, "NPROCS": spec.world_size, "NTASKS_PER_NODE": per_node}
+        sizes: dict[str, object] = {"NTASKS": spec.world_size, "NPROCS": spec.world_size, "NTASKS_PER_NODE": per_node}
+        sizes |= {"TASKS_PER_NODE": f"{per_node}(x{nodes})" if nodes > 1 else per_node, "JOB_NUM_NODES": nodes}
         defaults |= {f"SLURM_{name}": value for name, value in (place | sizes).items()}
     merged = {**defaults, **setting.env, **torchrun, "HARNESS_SEED": setting.seed}
-    if spec.spawning and setting.device == "cuda":  # such a script starts a rank for each GPU that it sees
+    if (
+        spec.spawning and setting.device == "cuda" and not setting.shared_gpus
+    ):  # such a script starts a rank for each GPU that it sees
         merged["CUDA_VISIBLE_DEVICES"] = gpus_of_local_node(setting, 0, per_node)
     return {name: str(value) for name, value in merged.items()}
 
@@ -83,7 +90,7 @@ def _copy_variables(spec: RunSpec, setting: Setting, rank: int, address: str, po
     variables = rank_variables(alone, setting, 0, address, port)
     if setting.device == "cuda":
         variables["HARNESS_GPU"] = str(rank % ranks_per_node(spec, setting))
-        if spec.spawning:
+        if spec.spawning and not setting.shared_gpus:
             variables["CUDA_VISIBLE_DEVICES"] = gpus_of_local_node(setting, 0, spec.world_size)
     return variables
 

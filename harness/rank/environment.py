@@ -1,5 +1,6 @@
 """What a verdict records of the machine, so that a run can be repeated."""
 
+import ctypes
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.evidence.machine import host_name
 from harness.throughput import get_available_flops
 
 # An allow-list, since the environment holds secrets.
@@ -24,9 +26,10 @@ _VARIABLES = (
 
 
 def describe(device: torch.device) -> dict[str, Any]:
+    """A GPU without an index is one that the script has yet to choose. Asking about it would start CUDA."""
     cpu = _cpu_name()
     described = {
-        "host": platform.node(),
+        "host": host_name(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -36,9 +39,16 @@ def describe(device: torch.device) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "device": str(device),
         "device_name": cpu,
-        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
-    }
-    return described | _describe_gpu(device) if device.type == "cuda" else described
+        "variables": variables(),
+    } | ({"in_harness_image": True} if os.environ.get("HARNESS_IMAGE") else {})
+    return described | _describe_gpu(device) if device.index is not None else described
+
+
+def variables() -> dict[str, str]:
+    """From libc, since torch sets NCCL_ALGO in C++, where os.environ does not see it."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return {name: os.fsdecode(value) for name in _VARIABLES if (value := getenv(name.encode())) is not None}
 
 
 def show_only_gpu(index: int) -> None:
@@ -57,7 +67,7 @@ def cpu_wait_share() -> float:
 
 
 def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
+    if device.index is not None:
         return torch.cuda.max_memory_allocated(device)
     # On Linux, getrusage keeps the peak of the process that this one was forked from.
     with suppress(OSError):
@@ -71,10 +81,15 @@ def _describe_gpu(device: torch.device) -> dict[str, Any]:
         warnings.simplefilter("ignore")  # `throughput` says when it has no peak
         peaks = {dtype: get_available_flops(device, dtype) for dtype in ("float64", "float32", "float16", "bfloat16")}
         peaks["tf32"] = get_available_flops(device, "tf32")
+    try:
+        cudnn = torch.backends.cudnn.version()
+    except RuntimeError as error:  # a mismatch, or an old GPU, which matters only to convolutions
+        cudnn = str(error)
     return {
         "device_name": torch.cuda.get_device_name(device),
+        "gpu_uuid": f"GPU-{torch.cuda.get_device_properties(device).uuid}",
         "cuda": torch.version.cuda,
-        "cudnn": torch.backends.cudnn.version(),
+        "cudnn": cudnn,
         "nccl": ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else None,
         "peak_flops": {dtype: peak for dtype, peak in peaks.items() if peak},
     }

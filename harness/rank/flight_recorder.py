@@ -2,27 +2,60 @@
 
 import json
 import math
+import pickle
+import re
 from collections.abc import Mapping
+from traceback import FrameSummary
 from typing import Any
 
 from harness import torch_compat
 from harness.evidence.run import Pending
 
+_TRANSFER = re.compile(r"(?P<name>send|recv) \d+(->|<-)(?P<peer>\d+)")  # by their ranks in the group
 _NARROW = {"BFloat16": "bfloat16", "Half": "float16"}
 
 
 def pending(members: Mapping[str, list[int]]) -> list[Pending]:
-    return [
-        Pending(
-            name=_name(entry),
-            group=group,
-            members=members[group],
-            sizes=entry["input_sizes"],
-            dtypes=entry["input_dtypes"],
-        )
-        for entry in _entries()
-        if not entry["retired"] and entry["state"] != "completed" and (group := entry["process_group"][0]) in members
-    ]
+    found = []
+    for entry in _unfinished():
+        if (group := entry["process_group"][0]) in members:
+            transfer = _TRANSFER.fullmatch(_name(entry))
+            call = Pending(
+                name=transfer["name"] if transfer else _name(entry),
+                group=group,
+                members=members[group],
+                peer=members[group][int(transfer["peer"])] if transfer else None,
+                sizes=entry["input_sizes"],
+                dtypes=entry["input_dtypes"],
+            )
+            found.append(call)
+    return found
+
+
+def stack_of_oldest_pending() -> list[FrameSummary]:
+    """An NCCL call returns once it is queued, so the rank waits on a later line than the one that made it."""
+    dump = torch_compat.nccl_flight_records_with_stacks
+    if not dump.exists:
+        return []
+    waiting = {entry.get("record_id") for entry in _unfinished()}
+    # Only this form has the stacks. It comes straight from this process's own torch.
+    entries = pickle.loads(dump.value(includeStackTraces=True, onlyActive=True)).get("entries", [])
+    frames: list[Any] = next((entry.get("frames", []) for entry in entries if entry["record_id"] in waiting), [])
+    return [FrameSummary(frame["filename"], frame["line"], frame["name"]) for frame in reversed(frames)]
+
+
+def _unfinished() -> list[dict[str, Any]]:
+    """NCCL never retires the parts of a batch_isend_irecv, only the `coalesced` entry that follows them."""
+    unfinished = []
+    finished_batches = set()
+    for entry in reversed(_entries()):
+        batch = (entry["process_group"][0], entry.get("collective_seq_id"), entry.get("p2p_seq_id"))
+        if entry["retired"] or entry["state"] == "completed":
+            if _name(entry) == "coalesced":
+                finished_batches.add(batch)
+        elif batch not in finished_batches:
+            unfinished.append(entry)
+    return unfinished[::-1]
 
 
 def narrowest_reduction() -> str | None:

@@ -26,7 +26,8 @@ _MOST_SEARCHED = 4096
 def global_ones(device: torch.device) -> dict[str, Generator]:
     found = {"torch": torch.default_generator, "numpy": np.random, "python": random}
     if device.type == "cuda" and torch.cuda.is_initialized():
-        found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        index = torch.cuda.current_device() if device.index is None else device.index
+        found["cuda"] = torch.cuda.default_generators[index]
     return found
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -28,6 +29,7 @@ class Groups:
         # Held until the rank exits: DDP can deadlock when it drops the last reference to a gloo group.
         self._backends: dict[dist.ProcessGroup, Any] = {}
         self.members: dict[str, list[int]] = {}
+        self._transfers = 0  # which NCCL counts apart from its collectives
         self.has_joined = self._is_installed = False
         self.serve(assignment, channel)
 
@@ -43,11 +45,14 @@ class Groups:
         wrap((dist, c10d, device_mesh), "init_process_group", self._init)
         wrap((dist, c10d), "destroy_process_group", self._destroy)
         wrap_private(torch_compat.create_store, self._connect)
+        if self._assignment.setting.backend == "nccl":
+            for name in ("send", "recv"):
+                wrap(dist.ProcessGroup, name, self._count_transfer)
         if self._assignment.view:
             wrap(dist.TCPStore, "__init__", self._open_store)
 
     def collectives(self) -> int:
-        return sum(count for _, count in self._counts())
+        return self._transfers + sum(count for _, count in self._counts())
 
     def collectives_by_group(self) -> dict[str, int]:
         return {f"{name} {self.members[name][0]}": count for name, count in self._counts()}
@@ -70,7 +75,7 @@ class Groups:
         if not self.has_joined and world in self._backends and self._channel.in_rank:
             self.has_joined = True
             name = self._backends[world].name() if self._backends[world] else str(dist.get_backend())
-            self._channel.send(Joined(backend=name.lower(), world_size=world.size()))
+            self._channel.send(Joined(backend=re.sub(r"^nccl\d+$", "nccl", name.lower()), world_size=world.size()))
 
     def _backend_of(self, group: dist.ProcessGroup) -> Any:
         for device in (self._assignment.setting.device, "cpu", "cuda"):
@@ -125,6 +130,10 @@ class Groups:
         with without_dns() if is_numeric else nullcontext():
             store = connect(host, *args, **kwargs)
         return dist.PrefixStore(f"copy {self._assignment.rank}", store) if self._assignment.spec.copies else store
+
+    def _count_transfer(self, transfer: Function, *args: Any, **kwargs: Any) -> Any:
+        self._transfers += 1
+        return transfer(*args, **kwargs)
 
     def _destroy(self, destroy: Function, *args: Any, **kwargs: Any) -> None:
         self._notice()

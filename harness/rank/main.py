@@ -20,6 +20,7 @@ from harness.rank.channel import Channel
 from harness.rank.context import Park
 from harness.rank.groups import Groups
 from harness.rank.hooks.observer import Observer
+from harness.rank.interventions import hardware_faults
 from harness.rank.patching import Function, wrap
 from harness.rank.spawning import starts
 from harness.rank.spawning.line import Line
@@ -74,6 +75,7 @@ class _Rank:
         self._assignment, self._channel, self._work = assignment, channel, work
         self._groups = groups or Groups(assignment, channel)
         self._device = torch.device("cpu")
+        self._mode = seeding.Determinism(**assignment.setting.determinism.model_dump())
         self._observer: Observer | None = None
         self._nondeterministic_ops: set[str] = set()
 
@@ -99,28 +101,38 @@ class _Rank:
 
     def _set_up(self) -> None:
         setting = self._assignment.setting
-        mode = seeding.Determinism(**setting.determinism.model_dump())
-        if mode.mode != "off" or mode.launch_blocking:  # `off` leaves the user's own variables alone
-            seeding.set_determinism(mode)
+        program = self._assignment.spec.program
+        if self._mode.mode != "off" or self._mode.launch_blocking:  # `off` leaves the user's own variables alone
+            seeding.set_determinism(self._mode)
         if setting.device == "cuda":
             if gpu := os.environ.get("HARNESS_GPU"):
                 environment.show_only_gpu(int(gpu))
-            local_rank = int(self._assignment.variables["LOCAL_RANK"])
-            self._device = torch.device("cuda", local_rank % torch.cuda.device_count())
-            torch.cuda.set_device(self._device)
-            if mode.mode == "fast":
-                seeding.set_determinism(mode)  # again, for this GPU's L2 fetch granularity
-        if mode.mode == "warn":
+            # As under torchrun, a script chooses its GPU itself, and CUDA has not started before it does.
+            self._device = torch.device("cuda")
+            if not (isinstance(program, Training) and program.is_user_script):
+                index = int(self._assignment.variables["LOCAL_RANK"]) % torch.cuda.device_count()
+                torch.cuda.set_device(index)
+                self._device = torch.device("cuda", index)
+        if self._mode.mode == "warn":
             wrap(warnings, "_showwarnmsg", self._note_warning)
-        self._channel.send(Started(environment=environment.describe(self._device)))
+        self._use(self._device)
         self._groups.install()
+        hardware_faults.install(self._assignment, self._channel)
+
+    def _use(self, device: torch.device) -> None:
+        self._device = device
+        if device.index is not None and self._mode.mode == "fast":
+            seeding.set_determinism(self._mode)  # again, for this GPU's L2 fetch granularity
+        self._channel.send(Started(environment=environment.describe(device)))
 
     def _run(self) -> None:
         program = self._assignment.spec.program
         if isinstance(program, Probe):
             programs.run_probe(self._assignment, program, self._device, self._channel)
             return
-        self._observer = Observer(self._assignment, program, self._device, self._channel, self._groups, self._park)
+        self._observer = Observer(
+            self._assignment, program, self._device, self._channel, self._groups, self._park, self._use
+        )
         self._prepare_for(program)
         if self._work:
             programs.run_as_started(self._work)
@@ -187,7 +199,9 @@ class _Rank:
 
     def _settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = dict(seeding.read_settings())
-        if self._assignment.setting.determinism.mode == "warn":
+        if self._assignment.setting.backend == "nccl":
+            settings["variables"] = environment.variables()
+        if self._mode.mode == "warn":
             settings["nondeterministic_ops"] = sorted(self._nondeterministic_ops)
         return settings
 

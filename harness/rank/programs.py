@@ -5,7 +5,8 @@ import importlib
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,7 @@ from harness.evidence.run import Observation
 from harness.evidence.spec import Probe, Training
 from harness.rank.channel import Channel
 from harness.rank.context import Context
+from harness.rank.patching import Function
 from harness.sandbox.folders import lies_in
 from harness.seeding import seed_everything
 
@@ -63,6 +65,26 @@ def run_probe(assignment: Assignment, probe: Probe, device: torch.device, channe
     setting = assignment.setting
     module, _, name = probe.function.partition(":")
     function = getattr(importlib.import_module(module), name)
+    with _any_algorithm() if probe.any_algorithm and setting.backend == "nccl" else nullcontext():
+        _call_probe(assignment, function, probe, device, channel)
+
+
+@contextmanager
+def _any_algorithm() -> Iterator[None]:
+    """A group that is made under deterministic algorithms never uses NVLS, which training on NVSwitch does."""
+    was_on, warn_only = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(False)
+    yield
+    torch.use_deterministic_algorithms(was_on, warn_only=warn_only)
+
+
+def _call_probe(
+    assignment: Assignment, function: Function, probe: Probe, device: torch.device, channel: Channel
+) -> None:
+    setting = assignment.setting
     dist.init_process_group(setting.backend, device_id=device if setting.backend == "nccl" else None)
     seed_everything(setting.seed)
     context = Context(

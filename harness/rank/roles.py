@@ -6,6 +6,7 @@ import os
 import pkgutil
 import socket
 import time
+import warnings
 import weakref
 from multiprocessing.connection import Connection
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from harness.evidence.assignment import Assignment
 from harness.evidence.instruments import Instrument
+from harness.evidence.machine import host_name
 from harness.evidence.record import Record, all_kinds
 from harness.rank import main
 from harness.rank.resolver import without_dns
@@ -71,6 +73,21 @@ def _host_store(listener: int) -> None:
 
 
 def _describe_hardware(descriptor: int) -> None:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    hardware = {"gpus": gpus, "nccl": dist.is_nccl_available(), "torch_version": str(torch.__version__)}
+    """Until CUDA has started, torch counts what NVML shows, which under MIG is more than it can use."""
+    gpus = 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            if torch.cuda.is_available():
+                torch.cuda.init()
+                gpus = torch.cuda.device_count()
+        except RuntimeError as error:
+            warnings.warn(str(error), stacklevel=1)
+    hardware = {
+        "host": host_name(),
+        "gpus": gpus,
+        "nccl": dist.is_nccl_available(),
+        "torch_version": str(torch.__version__),
+        "complaint": " ".join(str(caught[0].message).split())[:400] if caught and not gpus else "",
+    }
     Connection(descriptor).send_bytes(json.dumps(hardware).encode())

@@ -1,8 +1,10 @@
 """Digests, norms and shards of tensors."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from harness import torch_compat
 from harness.evidence.training import TensorInfo
 from harness.rank import flat_shards
+from harness.rank.checksum import checksum
 
 NEEDS = (
     *(torch_compat.local_tensor, torch_compat.local_shape_and_offset),
@@ -59,9 +62,30 @@ def raw(tensor: Tensor) -> NDArray[np.uint8]:
         return np.empty(0, np.uint8)
     if hasattr(part, "__tensor_flatten__"):  # a subclass that wraps other tensors
         return np.concatenate([raw(getattr(part, name)) for name in part.__tensor_flatten__()[0]])
-    flat = part.resolve_conj().resolve_neg().contiguous().cpu().as_strided((part.numel(),), (1,))
     # Tensor.numpy() would forbid resizing the storage for good, which FSDP and others rely on.
-    return np.from_dlpack(flat.view(torch.uint8)).view(np.uint8)
+    return np.from_dlpack(_bytes_of(part).cpu()).view(np.uint8)
+
+
+def _bytes_of(part: Tensor) -> Tensor:
+    return part.resolve_conj().resolve_neg().contiguous().as_strided((part.numel(),), (1,)).view(torch.uint8)
+
+
+def device_of(tensor: Tensor) -> torch.device:
+    return tensor.device
+
+
+def fetched(scalars: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Their values, in one copy from each GPU for each dtype."""
+    values: dict[str, Any] = dict.fromkeys(scalars)
+    batches = defaultdict(list)
+    for name, scalar in scalars.items():
+        if scalar.is_cuda and type(scalar) is Tensor:
+            batches[scalar.device, scalar.dtype].append(name)
+        else:
+            values[name] = scalar.item()
+    for names in batches.values():
+        values.update(zip(names, torch.stack([scalars[name] for name in names]).tolist(), strict=True))
+    return values
 
 
 def digest(tensor: Tensor) -> int:
@@ -69,7 +93,11 @@ def digest(tensor: Tensor) -> int:
 
 
 def digests(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    return {name: digest(tensor) for name, tensor in tensors.items()}
+    """For weights. A GPU hashes its own, so these compare only with others from the same kind of device."""
+    parts = {name: dense(tensor) for name, tensor in tensors.items() if device_of(tensor).type == "cuda"}
+    plain = {name: part for name, part in parts.items() if type(part) is Tensor and part.numel()}
+    sums = fetched({name: checksum(_bytes_of(part)) for name, part in plain.items()})
+    return {name: sums[name] % 2**64 if name in sums else digest(tensor) for name, tensor in tensors.items()}
 
 
 def gradients_of(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -79,7 +107,7 @@ def gradients_of(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """L2 norms. One is finite exactly when all of its tensor's elements are."""
     parts = {name: dense(tensor) for name, tensor in tensors.items()}
-    found = {name: float(norm) for name, norm in [(name, fast_norm(part)) for name, part in parts.items()]}
+    found = fetched({name: fast_norm(part) for name, part in parts.items()})
     for name, norm in found.items():
         if not math.isfinite(norm) and parts[name].isfinite().all():  # only the squares overflowed
             found[name] = min(
@@ -91,7 +119,7 @@ def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
 def nonfinite(tensors: Mapping[str, Tensor]) -> list[str]:
     """A sum is the fastest look at every element, so only tensors whose sum is not finite are scanned."""
     parts = {name: dense(tensor) for name, tensor in tensors.items() if tensor.is_floating_point()}
-    sums = {name: part.sum() for name, part in parts.items() if part.element_size() > 1 and not part.is_meta}
+    sums = fetched({name: part.sum() for name, part in parts.items() if part.element_size() > 1 and not part.is_meta})
     return [name for name, total in sums.items() if not math.isfinite(total) and not parts[name].isfinite().all()]
 
 

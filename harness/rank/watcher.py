@@ -50,6 +50,9 @@ class Watcher(threading.Thread):
         pending = (
             flight_recorder.pending(self._groups.members) if stalled and (in_torch or position.in_collective) else []
         )
+        if pending and (issued_at := flight_recorder.stack_of_oldest_pending()):
+            issued = self._assignment.locator.locate(issued_at)
+            position = issued if issued.location else position  # a backward pass issues from a thread of its own
         return Snapshot(
             progress=progress,
             cpu_seconds=time.process_time() - time.thread_time(),

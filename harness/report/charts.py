@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from harness import wording
@@ -15,6 +15,7 @@ _MOST_RANKS = 64
 _MOST_STEPS = 200
 _MOST_DOTS = 40
 _COLOURS = 6
+_SHADES = 4
 
 _Series = list[float | None]
 
@@ -64,7 +65,15 @@ class Chart:
 
 def charts_of(job: JobResult, verdicts: Sequence[RankVerdict]) -> dict[str, Chart]:
     """By the name of the check that each one illustrates."""
-    drawers = {"replicas": _replica_map, "parity": _parity, "throughput": _step_times, "bandwidth": _bandwidth}
+    drawers: dict[str, Callable[[Check, dict[int, Check]], Chart | None]] = {
+        "replicas": _replica_map,
+        "parity": _parity,
+        "throughput": _step_times,
+        "bandwidth": _bandwidth,
+        "links": _link_matrix,
+        "compute": _device_speeds,
+        "duration": _trend,
+    }
     charts = {}
     for check in job.checks:
         if check.name in drawers:
@@ -80,8 +89,7 @@ def _replica_map(_: Check, by_rank: dict[int, Check]) -> Chart | None:
     if not steps:
         return None
     last_rank = max(differs)
-    ranks = axes.counting(0, last_rank)
-    downwards = Axis(-ranks.high, -ranks.low, {-rank: label for rank, label in ranks.labels.items()})
+    downwards = _downwards(axes.counting(0, last_rank))
     legend = {"same weights": "same", "differs": "bad"}
     chart = Chart("map", "Where replicas part", "step", "rank", axes.counting(0, steps - 1), downwards, legend)
     rows, columns = axes.groups(range(last_rank + 1), _MOST_RANKS), axes.groups(range(steps), _MOST_STEPS)
@@ -197,6 +205,73 @@ def _bandwidth(check: Check, by_rank: dict[int, Check]) -> Chart | None:
         for size, rate in points:
             chart.add_dot(legend[name], f"{name}, {wording.size(size)}: {rate:.3g} GB/s", size, rate)
     return chart
+
+
+def _link_matrix(_: Check, by_rank: dict[int, Check]) -> Chart | None:
+    links = [
+        (sender, int(peer), rate, latency or 0, bool(is_slow))
+        for sender, check in by_rank.items()
+        for peer, rate, latency, is_slow in zip(
+            *(_numbers(check, name) for name in ("peer", "gb_per_sec", "latency_seconds", "slow")), strict=False
+        )
+        if peer is not None and math.isfinite(peer) and rate and math.isfinite(rate)
+    ]
+    if not links:
+        return None
+    last_rank, fastest = max(max(link[:2]) for link in links), max(link[2] for link in links)
+    side = math.ceil((last_rank + 1) / _MOST_RANKS)
+    legend = {f"to {fastest * (shade + 1) / _SHADES:.3g} GB/s": f"shade-{shade}" for shade in range(_SHADES)}
+    ranks = axes.counting(0, last_rank)
+    chart = Chart(
+        "map", "Bandwidth of each link", "receiver", "sender", ranks, _downwards(ranks), legend | {"slow": "bad"}
+    )
+    worst_last = sorted(links, key=lambda link: (link[4], -link[2]))
+    for (row, column), link in {(link[0] // side, link[1] // side): link for link in worst_last}.items():
+        sender, receiver, rate, latency, is_slow = link
+        style = "bad" if is_slow else f"shade-{min(_SHADES - 1, int(_SHADES * rate / fastest))}"
+        tooltip = f"rank {sender} to rank {receiver}: {rate:.3g} GB/s, {1000 * latency:.3g} ms{', slow' * is_slow}"
+        left, top = column * side - 0.5, row * side - 0.5
+        chart.add_box(style, tooltip, (left, left + side), (-top, -top - side))
+    chart.lines.append(("gaps", _gaps("M0 {:.4g}H100", last_rank + 1, 32) + _gaps("M{:.4g} 0V100", last_rank + 1, 32)))
+    if side > 1:
+        chart.note = f"A cell shows the slowest link between {side} senders and {side} receivers."
+    return chart
+
+
+def _device_speeds(check: Check, by_rank: dict[int, Check]) -> Chart | None:
+    flops = {rank: own.metrics.get("device/flops_per_sec", 0) for rank, own in by_rank.items()}
+    if not (rates := {rank: rate / 1e9 for rank, rate in flops.items() if 0 < rate < math.inf}):
+        return None
+    x, y = axes.counting(0, max(rates)), axes.from_zero(rates.values())
+    chart = Chart(
+        "times", "Speed of each device", "rank", "GFLOP/s", x, y, {"matrix products": "series-0", "at fault": "bad"}
+    )
+    culprits = {finding.rank for finding in check.findings}
+    for ranks in axes.groups(sorted(rates), _MOST_RANKS):
+        worst, gap = min(ranks, key=lambda rank: (rank not in culprits, rates[rank])), 0.15 * len(ranks)
+        tooltip, span = f"rank {worst}: {rates[worst]:,.1f} GFLOP/s", (ranks[0] - 0.5 + gap, ranks[-1] + 0.5 - gap)
+        chart.add_box("bad" if worst in culprits else "series-0", tooltip, span, (0, rates[worst]))
+    return chart
+
+
+def _trend(check: Check, _: dict[int, Check]) -> Chart | None:
+    minutes = [(seconds or 0) / 60 for seconds in _numbers(check, "seconds")]
+    curves = {}
+    for name in [name for name in check.series if name != "seconds"][:_COLOURS]:
+        if first := next(filter(None, values := _numbers(check, name)), None):
+            curves[name] = [value and 100 * value / first for value in values]
+    if len(minutes) < 2 or not curves:
+        return None
+    legend = {name: f"series-{index}" for index, name in enumerate(curves)}
+    x, y = axes.from_zero(minutes), axes.from_zero(filter(None, itertools.chain(*curves.values())))
+    chart = Chart("trend", "Rates over time", "minutes", "% of the first round", x, y, legend)
+    for name, values in curves.items():
+        chart.add_line(legend[name], list(zip(minutes, values, strict=False)))
+    return chart
+
+
+def _downwards(ranks: Axis) -> Axis:
+    return Axis(-ranks.high, -ranks.low, {-rank: label for rank, label in ranks.labels.items()})
 
 
 def _with_series(check: Check, by_rank: dict[int, Check]) -> Check:

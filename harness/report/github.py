@@ -30,6 +30,8 @@ def publish(summary: Summary, folder: Path) -> None:
         errors.append(_command("error", reason, title="harness"))
     if failure := _append_step_summary(summary):
         warnings.append(_command("warning", failure, title="harness"))
+    for note in outline.idle_notes(summary):
+        warnings.append(_command("warning", note, title="harness"))
     for problem in outline.problems(summary):
         level, commands = ("warning", warnings) if problem.is_accepted else ("error", errors)
         title = f"{problem.label.upper()} {problem.title} in {problem.jobs}"

@@ -43,6 +43,8 @@ def _pieces(summary: Summary) -> Iterator[str]:
         for job in summary.jobs:
             yield from _table_of_checks(job)
         return
+    for note in dict.fromkeys(note for job in summary.jobs for note in outline.notes(job)):
+        yield f"\n{_escaped(note)}\n"
     yield "\n| Job | Status | Checks | Time |\n|---|---|---|--:|\n"
     for job in outline.gravest_first(summary.jobs):
         yield _row(

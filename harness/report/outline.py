@@ -149,8 +149,17 @@ def exposure(folders: list[str]) -> str:
 
 
 def notes(job: JobResult) -> list[str]:
-    """How the script was run. A passing job's message has said some of it."""
-    return [*(one_line(note) for note in job.notes if note not in job.message), *_file_notes(job)]
+    """How the script was run, and what stood idle. A passing job's message has said some of it."""
+    told = [*(one_line(note) for note in job.notes if note not in job.message), idle_note(job), *_file_notes(job)]
+    return list(filter(None, told))
+
+
+def idle_note(job: JobResult) -> str:
+    return one_line(f"Idle, and so not tested: {wording.listing(job.idle, 8)}.") if job.idle else ""
+
+
+def idle_notes(summary: Summary) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(idle_note, summary.jobs))))
 
 
 def _file_notes(job: JobResult) -> list[str]:
@@ -250,6 +259,7 @@ def explain(job: JobResult, check: Check) -> Problem:
         lines += _new(_lines(finding.message + note * (finding.code != check.reason)), lines)
         if finding.location:
             lines += [f"At {location}" for location in _new(_lines(finding.location), lines)]
+        lines += _new(_lines(whereabouts(finding)), lines)
     if len(findings) > len(first):
         lines.append(f"The results hold {wording.count(len(findings) - len(first), 'more finding')}.")
     for finding in first:
@@ -257,6 +267,18 @@ def explain(job: JobResult, check: Check) -> Problem:
     headline, *details = lines or [check.reason or PAST_TENSE[check.status]]
     stack = next((finding.stack for finding in first if finding.stack), "")
     return Problem(job, check, check.status, headline, details, _trimmed(stack))
+
+
+def whereabouts(finding: Finding) -> str:
+    """'Rank 3 ran on gpu02 (cuda:1).'"""
+    ranks: dict[str, list[int]] = {}
+    for one in finding.placements:
+        device = ", ".join(filter(None, [one.device, one.gpu_uuid if len(finding.placements) <= 2 else None]))
+        ranks.setdefault(f"{one.host} ({device})" if device else one.host, []).append(one.rank)
+    if len(finding.ranks or ()) > len(finding.placements) > 1:  # too many to list
+        return f"They ran on {finding.host}." if finding.host else ""
+    told = "; ".join(f"{wording.ranks(own)} ran on {place}" for place, own in ranks.items())
+    return f"{told[:1].upper()}{told[1:]}." if told else ""
 
 
 def shown(text: str) -> str:

@@ -20,6 +20,7 @@ SUMMARY = "summary.json"
 JUNIT = "junit.xml"
 MARKDOWN = "summary.md"
 HTML = "report.html"
+METRICS = ("metrics.prom", "harness.prom")  # the second where the user has a file of the first name
 LOGS = "logs"
 RANK_FILE = re.compile(r"rank-(\d+)\.json")
 RANK_LOG = re.compile(r"rank-(\d+)\.log")
@@ -73,6 +74,18 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return _strict_json(value.tolist())
     return str(value)
+
+
+def metrics_path(folder: Path) -> Path | None:
+    """Earlier releases wrote no such file, so a results folder may hold the user's own."""
+    paths = (folder / name for name in METRICS)
+    return next((path for path in paths if not os.path.lexists(path) or is_own_metrics(path)), None)
+
+
+def is_own_metrics(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.readline(100).startswith(b"# HELP harness_exit_code 0 passed, 1 failed")
+    return False
 
 
 def job_folder(folder: Path, job_name: str) -> Path:

@@ -164,6 +164,8 @@ def _remove_earlier_results(path: Path) -> None:
             _remove_job(folder)
     for name in _RUN_FILES:
         (path / name).unlink(missing_ok=True)
+    for metrics in filter(files.is_own_metrics, (path / name for name in files.METRICS)):
+        metrics.unlink()
 
 
 def _remove_job(folder: Path) -> None:

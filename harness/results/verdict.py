@@ -33,6 +33,15 @@ class _Record(BaseModel):
     model_config = ConfigDict(extra="ignore", defer_build=True)
 
 
+class Placement(_Record):
+    """Where a rank ran."""
+
+    rank: int
+    host: str
+    device: str | None = None
+    gpu_uuid: str | None = None
+
+
 class Finding(_Record):
     """One thing that went wrong. A field is null where it is unknown."""
 
@@ -44,6 +53,11 @@ class Finding(_Record):
     accepted: bool = Field(default=False, description="The scenario's `accept` says that it is intended.")
     rank: int | None = Field(default=None, description="The culprit, where one can be told.")
     ranks: list[int] | None = Field(default=None, description="Every rank that is involved.")
+    host: str | None = Field(
+        default=None, description="The culprit's, or that of all ranks involved if they share one."
+    )
+    device: str | None = Field(default=None, description="The culprit's, as in cuda:3.")
+    placements: list[Placement] = Field(default=[], description="Of the culprit, or else of the first ranks involved.")
     step: int | None = Field(default=None, description="Optimizer steps count from 1; 0 is the state before the first.")
     tensor: str | None = None
     location: str | None = Field(default=None, description="file:line")
@@ -122,6 +136,7 @@ class JobResult(_Record):
     allow_unverified: bool = False
     strict: bool = Field(default=False, description="Warnings fail.")
     notes: list[str] = Field(default=[], description="How the script was run, where that bears on the verdict.")
+    idle: list[str] = Field(default=[], description="The nodes and GPUs that were there, and ran no rank.")
     unused_accepts: list[str] = Field(default=[], description="The entries of `accept` that matched nothing.")
     faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected.")
     files: FileProtection | None = Field(default=None, description="Null where no script of the user's ran.")

@@ -29,8 +29,6 @@ def run_on_cluster(
     with closing(ClusterLauncher(place, jobs)) as launcher:
 
         def hand_out(result: JobResult, folder: ResultsFolder) -> None:
-            if result.nodes < place.nodes and result.status == "pass":
-                result.message = f"{result.message} It used {result.nodes} of the {place.nodes} nodes.".strip()
             verdicts, per_node = folder.read_job(result.name), result.world_size // result.nodes
             for node, line in launcher.lines.items():
                 own = [verdict.model_dump(mode="json") for verdict in verdicts[node * per_node : (node + 1) * per_node]]
@@ -47,6 +45,8 @@ def _spread(job: Job, nodes: int) -> Job:
     """A job that does not state its nodes takes as many as share its ranks evenly."""
     if job.states_nodes:
         return job
+    if job.is_auto_sized:
+        return replace(job, nodes=nodes, world_size=job.world_size // job.nodes * nodes)
     return replace(job, nodes=max(count for count in range(1, nodes + 1) if job.world_size % count == 0))
 
 

@@ -15,6 +15,10 @@ _LACKING_IN_GLOO = re.compile(
     r"|no support for \w+ in Gloo|No backend type associated with device type",
     re.IGNORECASE,
 )
+_OF_SHARED_GPUS = re.compile(
+    r"out of memory|invalid device|no CUDA GPUs|busy or unavailable|Duplicate GPU|Bad address|no kernel image|nccl",
+    re.IGNORECASE,
+)
 _LACKING_ON_CPU = re.compile(r"not implemented for '(Half|BFloat16|Float8)|'CPU' backend|could not create a primitive")
 _MIXED_DTYPES = re.compile(r"dtype|scalar type|\bHalf\b|BFloat16")
 _GPU_WORDS = re.compile(r"cuda|cudnn|gpu|nccl|nvidia|nvml|triton|flash.?attn|accelerator", re.IGNORECASE)
@@ -65,6 +69,22 @@ def excuse(run: Run, stood_in: bool) -> Run:
         ended.how, ended.message = "unable", f"the script {what}: {ended.message}"
         ended.hint, ended.retry = "Run it on GPUs, with --set backend=nccl.", ("--set", "backend=nccl")
     return run
+
+
+def why_sharing_failed(run: Run) -> str | None:
+    """What a rank said, if a GPU of its own or NCCL might have spared it that."""
+    return next((ended.message.partition("\n")[0][:200] for ended in _failures(run) if _is_due_to_sharing(ended)), None)
+
+
+def excuse_sharing(run: Run) -> None:
+    for ended in filter(_is_due_to_sharing, _failures(run)):
+        ended.how, ended.reason = "unable", "needs_nccl"
+        ended.message = f"the script cannot run on shared GPUs over gloo: {ended.message}"
+        ended.hint, ended.retry = "Run it with a GPU for each rank, or on the CPU.", ("--set", "device=cpu")
+
+
+def _is_due_to_sharing(ended: Ended) -> bool:
+    return bool(_LACKING_IN_GLOO.search(ended.message) or _OF_SHARED_GPUS.search(ended.message))
 
 
 def _failures(run: Run) -> list[Ended]:

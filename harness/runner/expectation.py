@@ -6,9 +6,11 @@ from harness.evidence.run import Run
 from harness.results.verdict import Check, Status
 from harness.scenario.job import Expectation
 
+_ABOUT_SEVERAL_RANKS = ("node_lost", "slow_link", "slow_node")
+
 
 def apply_expectation(
-    expect: Expectation, checks: Sequence[Check], runs_of: Mapping[str, Sequence[Run]]
+    expect: Expectation, checks: Sequence[Check], runs_of: Mapping[str, Sequence[Run]], spoils_all_runs: bool
 ) -> tuple[Status, str]:
     """The job's status and message. Marks the failures that were expected."""
     check = next(check for check in checks if check.name == expect.fail)
@@ -20,7 +22,7 @@ def apply_expectation(
     if check.status != "fail":
         return "fail", f"Expected {wanted}, but its status is {check.status}."
     first = check.findings[0]
-    named = first.ranks or [] if first.code == "node_lost" else [first.rank]
+    named = first.ranks or [] if first.code in _ABOUT_SEVERAL_RANKS else [first.rank]
     if expect.rank is not None and expect.rank not in named:
         blamed = "could not tell which rank is at fault" if first.rank is None else f"named rank {first.rank}"
         return "fail", f"Expected {wanted}, but it {blamed}."
@@ -29,7 +31,7 @@ def apply_expectation(
     spoiled = {id(run) for run in runs_of[check.name]}
     for other in checks:
         shares_run = any(id(run) in spoiled for run in runs_of.get(other.name, ()))
-        other.expected_failure = other.status == "fail" and (other is check or shares_run)
+        other.expected_failure = other.status == "fail" and (other is check or shares_run or spoils_all_runs)
     if news := [other.name for other in checks if other.effective_status == "fail" and not other.expected_failure]:
         return "fail", f"{expect.fail} failed as expected, but so did {news[0]}, in a run of its own."
     return "pass", f"Expected {wanted}, and it did."

@@ -79,18 +79,28 @@ class _Follower:
                 job = self._jobs[frame.fields["name"]]
                 agent.localize = partial(copies.localize, job)
                 self._logs = Logs(self.folder().logs(job.name), Secrets.of(job))
+                if job.duration:
+                    self._logs.clear()
                 agent.on_output = self._logs.write
             elif frame.kind == "verdicts":
                 verdicts = [RankVerdict.model_validate(verdict) for verdict in frame.fields["verdicts"]]
                 self._keep(JobResult.model_validate_json(frame.body), verdicts)
             elif frame.kind == "summary":
-                return Summary.model_validate_json(frame.body)
+                return self._own_view(Summary.model_validate_json(frame.body))
         if line.heard_at == heard_at:
             hint = "See node 0's output. Has another launch the same MASTER_PORT, or two nodes the same rank?"
             raise Unverified("node_missing", "node 0 hung up before anything ran", hint)
         fate = "was cut off from this node, or went down" if line.timed_out else "was killed, or stopped"
         finding = Finding(code="node_lost", message=f"node 0, which judges, {fate}", rank=0, hint="See its own output.")
         return self.end_alone(unverified("node_lost", finding.message), failed([finding]))
+
+    def _own_view(self, summary: Summary) -> Summary:
+        """The others' pass says nothing of a node that ran no rank. It shares their exit code all the same."""
+        if summary.status != "pass" or any(job.nodes > self._place.node for job in summary.jobs):
+            return summary
+        message = "This node ran no rank, so it was not tested. `world_size: auto` uses every node."
+        jobs = [job.model_copy(update={"status": "skip", "message": message, "checks": []}) for job in summary.jobs]
+        return summary.model_copy(update={"status": "skip", "message": message, "jobs": jobs})
 
     def end_alone(self, undecided: Judgement, liveness: Judgement | None = None) -> Summary:
         """Verdicts for the jobs that node 0 gave none. `liveness` is that of the job that was running."""

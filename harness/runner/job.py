@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 
 from harness.checks import CHECKS
@@ -16,10 +16,11 @@ from harness.launch.fleet import Launcher
 from harness.progress import Progress
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import Check, Finding, JobResult, Summary, worst
-from harness.runner import setting
+from harness.runner import burn_in, setting
 from harness.runner.logs import Logs
+from harness.runner.placement import Machines
 from harness.runner.runs import JobRuns
-from harness.runner.script_start import OtherWorldSize
+from harness.runner.script_start import StartAgain
 from harness.runner.signals import Signals
 from harness.runner.verdicts import Outcome, job_result, rank_verdicts
 from harness.scenario.checklist import ALWAYS
@@ -37,35 +38,11 @@ def run_job(
     progress: Progress | None = None,
     signals: Signals | None = None,
 ) -> JobResult:
-    progress, signals = progress or Progress(), signals or Signals()
-    started = time.monotonic()
-    secrets = Secrets.of(job)
-    logs = Logs(folder.logs(job.name), secrets)
-    outcome = Outcome(job)
-    with ExitStack() as stack:
-        try:
-            with signals.interruptible():
-                fleet = stack.enter_context(launcher.fleet(job))
-                runs = JobRuns(job, fleet, setting.resolve(job, fleet), logs, progress)
-        except (HarnessError, Interrupted) as obstacle:
-            outcome.judgements = dict.fromkeys(job.checks, _undecided(obstacle))
-        else:
-            try:
-                _judge_checks(outcome, runs, progress, signals)
-            except OtherWorldSize as fixed:
-                stack.close()
-                job = replace(job, world_size=fixed.ranks, asked_world_size=job.world_size)
-                return run_job(job, launcher, folder, baseline=baseline, progress=progress, signals=signals)
-        if baseline is not None:
-            earlier = next((other for other in baseline.jobs if other.name == job.name), None)
-            so_far = job_result(outcome)
-
-            def measure_again(name: str) -> Check:
-                judgement = _judge(name, job, JobRuns(job, fleet, runs.setting, logs, progress))
-                return Check(name=name, status=judgement.status, metrics=judgement.metrics, series=judgement.series)
-
-            judge = partial(baseline_check.judge, job, so_far.checks, so_far.environment, earlier, measure_again)
-            outcome.judgements["baseline"] = _judged(judge, signals)
+    started, secrets = time.monotonic(), Secrets.of(job)
+    rounds = _Rounds(launcher, Logs(folder.logs(job.name), secrets), progress or Progress(), signals or Signals())
+    outcome = rounds.run(job, baseline)
+    if job.duration:
+        outcome = burn_in.repeat(outcome, rounds.run, started)
     result = secrets.mask_record(job_result(outcome))
     result.seconds = round(time.monotonic() - started, 3)
     try:
@@ -73,6 +50,48 @@ def run_job(
     except HarnessError as error:  # On a full disk, the verdicts still reach the terminal and the exit code.
         result.status, result.message = worst([result.status, "error"]), f"{result.message} {error}".strip()
     return result
+
+
+@dataclass(frozen=True)
+class _Rounds:
+    """A round runs each of a job's checks once."""
+
+    launcher: Launcher
+    logs: Logs
+    progress: Progress
+    signals: Signals
+
+    def run(self, job: Job, baseline: Summary | None = None) -> Outcome:
+        try:
+            return self._try(job, baseline)
+        except StartAgain as again:
+            return self.run(again.job, baseline)
+
+    def _try(self, job: Job, baseline: Summary | None) -> Outcome:
+        with ExitStack() as stack:
+            try:
+                with self.signals.interruptible():
+                    if job.duration:
+                        self.logs.clear()
+                    job = setting.sized(job, self.launcher)
+                    fleet = stack.enter_context(self.launcher.fleet(job))
+                    runs = JobRuns(job, fleet, setting.resolve(job, fleet), self.logs, self.progress)
+                    outcome = Outcome(job, machines=Machines.of(fleet, runs.setting))
+            except (HarnessError, Interrupted) as obstacle:
+                outcome = Outcome(job, dict.fromkeys(job.checks, _undecided(obstacle)))
+            else:
+                _judge_checks(outcome, runs, self.progress, self.signals)
+            if baseline is not None:
+                earlier = next((other for other in baseline.jobs if other.name == job.name), None)
+                so_far = job_result(outcome)
+
+                def measure_again(name: str) -> Check:
+                    judgement = _judge(name, job, JobRuns(job, fleet, runs.setting, self.logs, self.progress))
+                    return Check(name=name, status=judgement.status, metrics=judgement.metrics, series=judgement.series)
+
+                judge = partial(baseline_check.judge, job, so_far.checks, so_far.environment, earlier, measure_again)
+                outcome.judgements["baseline"] = _judged(judge, self.signals)
+        return outcome
 
 
 def _judge_checks(outcome: Outcome, runs: JobRuns, progress: Progress, signals: Signals) -> None:

@@ -27,6 +27,13 @@ class Logs:
         while self._held:
             self._append(*self._held.popitem())
 
+    def clear(self) -> None:
+        """A job that repeats its checks keeps the last round's output."""
+        for path in files.by_rank(self._folder, files.RANK_LOG).values():
+            with files.writing(path):
+                path.unlink()
+        self._runs.clear()
+
     def path_of(self, rank: int) -> str:
         """For a message. It is relative to the results, which may be moved."""
         return str(self._path(rank).relative_to(self._folder.parents[1]))

@@ -1,20 +1,21 @@
 """Learns from a script's runs how to start it: as ranks or as their parent, and with or without a stand-in GPU."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from harness import wording
-from harness.evidence.instruments import CudaOnCpu, RecordCudaAmp, RecordForReplay
+from harness.evidence.instruments import CudaOnCpu, RecordCudaAmp, RecordForReplay, ShareGpus
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec, Setting, Spawning, Training
 from harness.runner import cuda
 from harness.scenario.job import Job
 
 
-class OtherWorldSize(BaseException):
-    """The script fixes its own number of ranks, so the job must begin again with that. No check may catch this."""
+class StartAgain(BaseException):
+    """The script needs another world size or device, so the job must begin again. No check may catch this."""
 
-    def __init__(self, ranks: int) -> None:
-        self.ranks = ranks
+    def __init__(self, job: Job) -> None:
+        self.job = job
 
 
 class ScriptStart:
@@ -36,12 +37,18 @@ class ScriptStart:
         if spec.counts_for_liveness and (obstacle := run.obstacle) and obstacle.spawning:
             ranks = obstacle.spawning.ranks
             if ranks and ranks != self._job.world_size and not self._job.asked_world_size:
-                raise OtherWorldSize(ranks)
+                raise StartAgain(replace(self._job, world_size=ranks, asked_world_size=self._job.world_size))
         self._has_mixed_precision |= cuda.mapped(run).mixed_precision
         self._lost_mixed_precision |= cuda.lost_mixed_precision(run)
         # Where the ranks got along with the stand-in, one process that complains of GPUs wants more of them.
         stood_in = self.maps_cuda and (spec.counts_for_liveness or not _is_alone(spec))
-        return cuda.excuse(run, stood_in) if self._setting.device == "cpu" else run
+        if self._setting.device == "cpu":
+            return cuda.excuse(run, stood_in)
+        if self._setting.backend == "gloo" and spec.counts_for_liveness and (why := cuda.why_sharing_failed(run)):
+            if self._job.device == "auto":
+                raise StartAgain(replace(self._job, device="cpu", why_on_cpu=why))
+            cuda.excuse_sharing(run)
+        return run
 
     def notes(self) -> list[str]:
         """What a reader of the verdict has to know of how the script was run."""
@@ -51,6 +58,10 @@ class ScriptStart:
             notes.append(
                 f"The script starts {ranks} itself, so a world size of {self._job.asked_world_size} was not tested."
             )
+        if gpus := self._setting.shared_gpus:
+            notes.append(f"The ranks of a node shared {wording.count(gpus, 'GPU')}, and gloo stood in for NCCL.")
+        if self._job.why_on_cpu:
+            notes.append(f"The ranks could not share a GPU ({self._job.why_on_cpu}), so they ran on the CPU.")
         if self.maps_cuda:
             also = ", in its autocast or GradScaler too" * self._has_mixed_precision
             notes.append(f"The CPU and gloo stood in for CUDA and NCCL{also}.")
@@ -119,6 +130,8 @@ class ScriptStart:
             program = program.with_instruments(CudaOnCpu(gpus=self._gpus_when_alone if _is_alone(spec) else None))
         elif self._setting.device == "cpu":
             program = program.with_instruments(RecordCudaAmp())
+        elif self._setting.shared_gpus and not _is_alone(spec):
+            program = program.with_instruments(ShareGpus(gpus=self._setting.shared_gpus))
         return spec.model_copy(update={"program": program})
 
 

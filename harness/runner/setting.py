@@ -1,39 +1,89 @@
-"""Settles a job's backend and device against the hardware that is there."""
+"""Settles a job's world size, backend and device against the hardware that is there."""
 
 import os
+from dataclasses import replace
 from typing import Literal
 
 from harness import wording
-from harness.errors import Unverified
+from harness.errors import Unverified, UsageError
 from harness.evidence.spec import Setting
-from harness.launch.fleet import Fleet
-from harness.scenario.job import Job
+from harness.launch.fleet import Fleet, Hardware, Launcher
+from harness.scenario.assembly import DEFAULT_WORLD_SIZE
+from harness.scenario.job import BuiltIn, Job
+
+
+def sized(job: Job, launcher: Launcher) -> Job:
+    """With `world_size: auto` settled. Raises Unverified if the scenario's other keys do not suit that size."""
+    if job.resize is None:
+        return job
+    per_node = job.ranks_per_node or _ranks_for_gpus(job, launcher)
+    try:
+        other = job.resize(per_node * job.nodes, job.nodes)
+    except UsageError as error:
+        message = (
+            f"these machines give a world size of {per_node * job.nodes}, which the scenario does not suit: {error}"
+        )
+        raise Unverified("unfit_world_size", message, "Change that key, or set ranks_per_node.") from None
+    changes = {name: getattr(other, name) for name in ("world_size", "workload", "model_parallel_size")}
+    return replace(job, **changes, resize=None)
+
+
+def _ranks_for_gpus(job: Job, launcher: Launcher) -> int:
+    """As many as the poorest node has GPUs, or the nearest number that `model_parallel_size` allows."""
+    gpus = 0 if job.is_for_cpu else min(launcher.gpus_of_nodes(job, on_cpu(job)))
+    wanted, parts = gpus or DEFAULT_WORLD_SIZE, job.model_parallel_size if job.states_model_parallel_size else 1
+    candidates: list[int] = [*range(wanted, 0, -1), *range(wanted + 1, parts + 1)]
+    return next(ranks for ranks in candidates if ranks * job.nodes % parts == 0)
+
+
+def on_cpu(job: Job) -> Setting:
+    return _setting(job, "gloo", "cpu")
 
 
 def resolve(job: Job, fleet: Fleet) -> Setting:
     """Raises Unverified rather than run on anything but what was asked for."""
-    if job.backend == "gloo" and job.device != "cuda":
-        return _setting(job, "gloo", "cpu")
-    if job.backend == "auto" and (job.device == "cpu" or job.cuda_on_cpu == "on"):
-        return _setting(job, "gloo", "cpu")
-    setting = _setting(job, "gloo" if job.backend == "gloo" else "nccl", "cuda")
-    hardware = fleet.hardware(setting)
-    needed = job.world_size // job.nodes if setting.backend == "nccl" else 1
-    if hardware.gpus >= needed and (hardware.nccl or setting.backend == "gloo"):
-        return setting
-    if job.backend == "auto" and (job.device == "auto" or hardware.gpus):
-        return _setting(job, "gloo", "cpu" if job.device == "auto" else "cuda")
-    if hardware.gpus >= needed:
-        raise Unverified("no_nccl", f"torch {hardware.torch_version} has no NCCL", "Install a CUDA build of torch.")
-    where = " on each node" if job.nodes > 1 else ""
-    remedy = "--set backend=gloo" if job.device == "auto" else "--set backend=gloo --set device=cpu"
-    raise Unverified(
-        "too_few_gpus" if hardware.gpus else "no_gpu",
-        f"this job needs {wording.count(needed, 'GPU')}{where}, and torch {hardware.torch_version} "
-        f"sees {hardware.gpus or 'none'}",
-        f"Run it where there are enough GPUs, or on the CPU with {remedy}.",
-        retry=tuple(remedy.split()),
+    if job.is_for_cpu:
+        return on_cpu(job)
+    machines = fleet.hardware(on_cpu(job))
+    poorest = min(machines, key=lambda machine: (machine.gpus // machine.nodes, machine.nccl))
+    per_node, gpus = job.world_size // job.nodes, poorest.gpus // poorest.nodes
+    if job.backend != "gloo" and gpus >= per_node and poorest.nccl:
+        return _setting(job, "nccl", "cuda")
+    # A script may need a GPU to run at all, while a built-in workload gains nothing from sharing one.
+    if job.backend != "nccl" and poorest.gpus and (job.device == "cuda" or job.is_script):
+        _refuse_halo_over_gloo(job)
+        shared = poorest.gpus if poorest.gpus < per_node or poorest.nodes > 1 else None
+        return _setting(job, "gloo", "cuda").model_copy(update={"shared_gpus": shared})
+    if job.backend == "auto" and job.device == "auto":
+        return on_cpu(job)
+    if gpus >= per_node:
+        raise Unverified("no_nccl", f"torch {poorest.torch_version} has no NCCL", "Install a CUDA build of torch.")
+    raise _too_few_gpus(job, poorest, per_node if job.backend == "nccl" else 1)
+
+
+def _too_few_gpus(job: Job, poorest: Hardware, needed: int) -> Unverified:
+    each, where = (" on each node", f" on {poorest.host}") if job.nodes > 1 else ("", "")
+    message = (
+        f"this job needs {wording.count(needed, 'GPU')}{each}, and torch {poorest.torch_version} "
+        f"sees {poorest.gpus or 'none'}{where}"
     )
+    remedy = "--set backend=gloo" if job.device == "auto" else "--set backend=gloo --set device=cpu"
+    hint = f"Run it where there are enough GPUs, or on the CPU with {remedy}."
+    if poorest.gpus:
+        hint += "\nWith --set backend=gloo --set device=cuda, the ranks share the GPUs that there are."
+    elif poorest.complaint:
+        hint = f"torch says: {poorest.complaint}\nInstall a build of torch that suits the driver. {hint}"
+    return Unverified("too_few_gpus" if poorest.gpus else "no_gpu", message, hint, retry=tuple(remedy.split()))
+
+
+def _refuse_halo_over_gloo(job: Job) -> None:
+    workload = job.workload
+    if not isinstance(workload, BuiltIn) or job.model_parallel_size == 1:
+        return
+    if workload.strategy == "spatial" and workload.shape.halo != "all_gather":
+        retry = ("--set", "workload.halo=all_gather")
+        message = "gloo cannot send CUDA tensors between two ranks, which this halo exchange does"
+        raise Unverified("needs_nccl", message, f"Use backend nccl, or {' '.join(retry)}.", retry)
 
 
 def _setting(job: Job, backend: Literal["gloo", "nccl"], device: Literal["cpu", "cuda"]) -> Setting:
@@ -48,4 +98,5 @@ def _setting(job: Job, backend: Literal["gloo", "nccl"], device: Literal["cpu", 
         env=dict(job.env),
         nodes=job.nodes,
         start=job.start,
+        hardware_faults=job.hardware_faults,
     )

@@ -11,17 +11,20 @@ from harness import wording
 from harness.checks.base import Judgement
 from harness.checks.training import MAIN
 from harness.evidence.assignment import PROTECTIONS
-from harness.evidence.run import Run
+from harness.evidence.instruments import HARDWARE_FAULTS, Fault
+from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import Setting
-from harness.evidence.training import Weights
-from harness.results.verdict import Check, FileProtection, JobResult, RankVerdict, Status, worst
+from harness.evidence.training import PortableDigests, Weights
+from harness.results.verdict import Check, FileProtection, JobResult, Placement, RankVerdict, Status, worst
 from harness.runner.expectation import apply_expectation
+from harness.runner.placement import Machines, placed, placements_of
 from harness.runner.severity import apply_severity, unused_accepts
 from harness.sandbox.folders import outermost
 from harness.scenario import rerun_command
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import BuiltIn, Job
 
+DURATION = "duration"  # stands among the checks, and sums up the rounds of a job that repeats them
 _MOST_WRITES = 200
 
 
@@ -32,28 +35,31 @@ class Outcome:
     runs: list[Run] = field(default_factory=list)
     runs_of: dict[str, list[Run]] = field(default_factory=dict)  # by check
     setting: Setting | None = None  # None if nothing could run
+    machines: Machines = field(default_factory=Machines)
     mapped_cuda: bool = False
     notes: list[str] = field(default_factory=list)  # on how the script was run
 
     def whole_runs(self) -> list[Run]:
         """Those with all the job's ranks, the main training run first."""
         runs = [run for run in self.runs if run.spec.world_size == self.job.world_size]
-        return sorted(runs, key=lambda run: run.spec.name != MAIN)
+        return sorted(runs, key=lambda run: (run.spec.name != MAIN, run.spec.copies))
 
 
 def job_result(outcome: Outcome) -> JobResult:
     job = outcome.job
     built_in = job.workload if isinstance(job.workload, BuiltIn) else None
-    checks = [_check(job, name, judgement) for name, judgement in outcome.judgements.items()]
+    placements = placements_of(outcome.whole_runs())
+    checks = [_check(job, name, judgement, placements) for name, judgement in outcome.judgements.items()]
     status, message = _status(outcome, checks)
     return JobResult(
         name=job.name,
         status=status,
         message=" ".join(filter(None, [message, *(outcome.notes if status == "pass" else ())])),
         notes=outcome.notes,
+        idle=outcome.machines.idle(job, outcome.setting, outcome.runs),
         scenario=str(job.source) if job.source else None,
         world_size=job.world_size,
-        backend=outcome.setting.backend if outcome.setting else job.backend,
+        backend=_backend(outcome),
         seed=job.seed,
         determinism=job.determinism.mode,
         precision=built_in.precision if built_in else None,
@@ -65,10 +71,7 @@ def job_result(outcome: Outcome) -> JobResult:
         allow_unverified=job.allow_unverified,
         strict=job.strict,
         unused_accepts=unused_accepts(job, checks),
-        faults=[
-            fault.model_dump(exclude_none=True, exclude=None if fault.kind == "slow" else {"seconds"})
-            for fault in job.faults
-        ],
+        faults=list(map(_described, job.faults)),
         files=_file_protection(outcome),
         environment=_environment(outcome, outcome.whole_runs(), 0) | _weights_digest(outcome),
         checks=checks,
@@ -98,19 +101,24 @@ def rank_verdicts(outcome: Outcome, result: JobResult) -> list[RankVerdict]:
     return verdicts
 
 
-def _check(job: Job, name: str, judgement: Judgement) -> Check:
+def _described(fault: Fault) -> dict[str, Any]:
+    applies = {"seconds": fault.kind in ("slow", "slow_link"), "step": fault.kind not in HARDWARE_FAULTS}
+    return fault.model_dump(exclude_none=True, exclude={key for key in applies if not applies[key]})
+
+
+def _check(job: Job, name: str, judgement: Judgement, placements: dict[int, Placement]) -> Check:
     check = Check(
         name=name,
         status=judgement.status,
         reason=judgement.reason,
         message=judgement.message,
-        findings=judgement.findings,
+        findings=[placed(finding, placements) for finding in judgement.findings],
         metrics=judgement.metrics,
         series=judgement.series,
     )
     check = apply_severity(job, check)
     # The same command again would leave an unverified check where it is.
-    if check.status in ("fail", "error") or judgement.retry or check.reason == "interrupted":
+    if name != DURATION and (check.status in ("fail", "error") or judgement.retry or check.reason == "interrupted"):
         check.rerun = rerun_command(job, name if name in job.checks else ALWAYS, judgement.retry)
     return check
 
@@ -127,33 +135,50 @@ def _for_rank(check: Check, judgement: Judgement, rank: int) -> Check:
 
 
 def _status(outcome: Outcome, checks: list[Check]) -> tuple[Status, str]:
-    job = outcome.job
+    job, checks = outcome.job, [check for check in checks if check.name != DURATION]
     status = worst(check.effective_status for check in checks)
     verified = [check for check in checks if check.effective_status == "pass" and check.name != ALWAYS]
     message = ""
     if job.expect:
-        status, message = apply_expectation(job.expect, checks, outcome.runs_of)
+        status, message = apply_expectation(job.expect, checks, outcome.runs_of, bool(job.hardware_faults))
     elif status in ("pass", "skip") and not verified:
         return "unverified", "No check besides liveness had anything to verify. Add one that applies, such as finite."
     if doubt := _faults_not_injected(outcome):
         return ("unverified", doubt) if status == "pass" or (job.expect and status == "fail") else (status, message)
-    if status == "pass" and (doubt := _other_backend(outcome)):
+    if status == "pass" and (doubt := _other_backend(outcome) or outcome.machines.unfilled(job)):
         return "unverified", doubt
     return status, message
 
 
+def _backends_used(outcome: Outcome) -> set[str]:
+    return {rank.joined.backend for run in outcome.runs for rank in run.ranks if rank.joined}
+
+
+def _backend(outcome: Outcome) -> str:
+    """`auto` leaves the choice to a script that makes one."""
+    if outcome.job.backend == "auto" and len(used := _backends_used(outcome)) == 1:
+        return used.pop()
+    return outcome.setting.backend if outcome.setting else outcome.job.backend
+
+
 def _other_backend(outcome: Outcome) -> str | None:
     wanted = outcome.setting.backend if outcome.setting else None
-    seen = {rank.joined.backend for run in outcome.runs for rank in run.ranks if rank.joined} - {wanted}
-    if not seen:
+    seen = _backends_used(outcome) - {wanted}
+    if not seen or (outcome.job.backend == "auto" and outcome.job.is_script):
         return None
     other = min(seen)
     return f"The ranks used {other}, so {wanted} was not tested. Make the script use it, or --set backend={other}."
 
 
 def _faults_not_injected(outcome: Outcome) -> str | None:
+    for fault in outcome.job.hardware_faults if outcome.runs and all(run.complete for run in outcome.runs) else ():
+        if not any(fault in rank.injected for run in outcome.runs for rank in run.ranks):
+            check = "compute" if fault.kind == "corrupt" else "links"
+            return f"The {fault.kind} fault never struck: no check did what it spoils. Add the check {check}."
     main = next((run for run in outcome.runs if run.spec.name == MAIN and run.complete), None)
-    missed = [fault for fault in outcome.job.faults if main and not any(fault in rank.injected for rank in main.ranks)]
+    missed = [
+        fault for fault in outcome.job.step_faults if main and not any(fault in rank.injected for rank in main.ranks)
+    ]
     if not (main and missed):
         return None
     steps = wording.count(max(len(rank.steps) for rank in main.ranks), "step")
@@ -184,5 +209,9 @@ def _weights_digest(outcome: Outcome) -> dict[str, str]:
     main = next((run for run in outcome.runs if run.spec.name == MAIN and run.complete), None)
     if main is None or not all(rank.steps for rank in main.ranks):
         return {}
-    distinct = dict.fromkeys(repr(sorted(rank.steps[-1][Weights].parameters.items())) for rank in main.ranks)
+    distinct = dict.fromkeys(repr(sorted(_final_digests(rank).items())) for rank in main.ranks)
     return {"weights_digest": xxhash.xxh3_64_hexdigest("".join(distinct).encode())}
+
+
+def _final_digests(rank: RankEvidence) -> dict[str, int]:
+    return rank.steps[-1][Weights].parameters | (rank[PortableDigests].parameters if rank.has(PortableDigests) else {})

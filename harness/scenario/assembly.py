@@ -1,5 +1,7 @@
 """One cell of a matrix to a job: the defaults, and the rules that span several keys."""
 
+import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,9 +11,10 @@ from harness.evidence.instruments import Fault
 from harness.evidence.spec import Determinism
 from harness.scenario import limits
 from harness.scenario.coercion import dotted
+from harness.scenario.fields import AUTO
 from harness.scenario.job import BuiltIn, Expectation, Job, Script, Workload
 from harness.scenario.matrix import Cell
-from harness.scenario.model import Scenario, WrittenDeterminism
+from harness.scenario.model import Scenario, WrittenDeterminism, WrittenFault
 from harness.scenario.node import Node, quoted, suggestion
 from harness.scenario.options import Options
 from harness.scenario.workload import DEFAULT_STEPS, WrittenWorkload, resolve_workload
@@ -19,6 +22,7 @@ from harness.wording import count
 from harness.workloads import shapes
 
 DEFAULT_WORLD_SIZE = 2
+_SLOW_LINK_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,36 @@ class Assembly:
     checks: Mapping[str, tuple[Options, Node]]
 
     def job(self, source: Path | None, folder: Path) -> Job:
+        values = self.cell.values
+        per_node, nodes = values.get("ranks_per_node"), values.get("nodes", 1)
+        world_size = values.get("world_size", AUTO if per_node else DEFAULT_WORLD_SIZE)
+        assemble = functools.partial(self._assemble, source, folder)
+        if world_size == AUTO:
+            job = assemble(*self._provisional_size(per_node, nodes))
+            return replace(job, is_auto_sized=True, resize=assemble)
+        if not per_node:
+            return assemble(world_size, nodes)
+        if world_size % per_node or ("nodes" in values and world_size != nodes * per_node):
+            of_nodes = f"{count(nodes, 'node')} of" if "nodes" in values else "a whole number of nodes with"
+            message = f"world_size {world_size} is not {of_nodes} {count(per_node, 'rank')}; remove world_size"
+            raise self._error(["ranks_per_node"], message)
+        return replace(assemble(world_size, world_size // per_node), states_nodes=True)
+
+    def _provisional_size(self, per_node: int | None, nodes: int) -> tuple[int, int]:
+        """A world size and nodes that suit the other keys, so that only the real machines can make those wrong."""
+        scenario, values = self.scenario, self.cell.values
+        if per_node and "nodes" in values:
+            return per_node * nodes, nodes
+        named = [rank for fault in scenario.faults for rank in (fault.rank, fault.peer)]
+        named.append(scenario.expect.rank if scenario.expect else None)
+        least = max((per_node or DEFAULT_WORLD_SIZE) * nodes, *((rank or 0) + 1 for rank in named))
+        unit = math.lcm(per_node or nodes, values.get("model_parallel_size", 1))
+        world_size = math.ceil(least / unit) * unit
+        return world_size, world_size // per_node if per_node else nodes
+
+    def _assemble(self, source: Path | None, folder: Path, world_size: int, nodes: int) -> Job:
         scenario, values = self.scenario, self.cell.values
         written = values.get("workload") or WrittenWorkload.model_validate({})
-        world_size = values.get("world_size", DEFAULT_WORLD_SIZE)
         splits_model = values.get("strategy") in ("tensor", "spatial")
         determinism = values.get("determinism") or WrittenDeterminism.model_validate({})
         job = Job(
@@ -51,11 +82,14 @@ class Assembly:
             ),
             timeout=scenario.timeout,
             env=scenario.env,
-            nodes=values.get("nodes", 1),
+            duration=scenario.duration,
+            nodes=nodes,
+            ranks_per_node=values.get("ranks_per_node"),
             states_nodes="nodes" in values,
             image=values.get("image"),
             model_parallel_size=values.get("model_parallel_size", world_size if splits_model else 1),
-            faults=tuple(Fault(**fault.model_dump(exclude_none=True)) for fault in scenario.faults),
+            states_model_parallel_size="model_parallel_size" in values,
+            faults=tuple(map(_fault, scenario.faults)),
             expect=Expectation(scenario.expect.fail, scenario.expect.rank) if scenario.expect else None,
             allow_unverified=scenario.allow_unverified,
             strict=scenario.strict,
@@ -113,6 +147,7 @@ class Assembly:
     def _check_faults(self, job: Job) -> None:
         for index, fault in enumerate(job.faults):
             self._check_index(["faults", index, "rank"], fault.rank, job.world_size)
+            self._check_index(["faults", index, "peer"], fault.peer, job.world_size)
             self._check_index(["faults", index, "node"], fault.node, job.nodes)
             if fault.node is not None and job.nodes == 1:
                 raise self._error(["faults", index], f"{fault.kind} needs a second node; set nodes to 2 or more")
@@ -130,7 +165,7 @@ class Assembly:
 
     def _check_index(self, path: list[str | int], index: int | None, total: int) -> None:
         if index is not None and index >= total:
-            noun = str(path[-1])
+            noun = "node" if path[-1] == "node" else "rank"
             raise self._error(path, f"there is no {noun} {index} among {count(total, noun)}; use 0 to {total - 1}")
 
     def _check_options(self, job: Job) -> None:
@@ -161,3 +196,8 @@ class Assembly:
     def _which_job(self) -> str:
         is_matrix = any(len(getattr(self.scenario, key)) > 1 for key in self.cell.values)
         return f" (in job {self.cell.name}; `exclude` leaves a job out)" if is_matrix else ""
+
+
+def _fault(written: WrittenFault) -> Fault:
+    defaults = {"seconds": _SLOW_LINK_SECONDS} if written.kind == "slow_link" else {}
+    return Fault.model_validate(defaults | written.model_dump(exclude_none=True))

@@ -4,11 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WithJsonSchema, WrapValidator
 
 from harness.scenario import limits
 from harness.scenario.node import canonical, quoted
 from harness.scenario.options import AnyCase
+
+AUTO = 0  # the world size that stands for a rank on each GPU
 
 _PRECISIONS = {
     "32-true": ("32", "fp32", "float32"),
@@ -22,6 +24,7 @@ _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
 _AMOUNT = re.compile(r"(-?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]*)\s*")
 _LAUNCHERS_OWN = re.compile(r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
@@ -46,6 +49,10 @@ def _seconds(value: Any) -> Any:
     if not amounts or _AMOUNT.sub("", text) or not (is_bare or all(unit in _UNITS for _, unit in amounts)):
         raise ValueError(f"expected seconds, or a time such as 90s, 2m or 1h30m, got {quoted(value)}")
     return sum(float(number) * _UNITS[unit or "s"] for number, unit in amounts)
+
+
+def _auto_or_number(value: Any, as_number: ValidatorFunctionWrapHandler) -> Any:
+    return AUTO if isinstance(value, str) and canonical(value) == "auto" else as_number(value)
 
 
 def _variable_name(name: str) -> str:
@@ -90,6 +97,12 @@ Seconds = Annotated[
     WithJsonSchema({"anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"type": "string", "pattern": "^[0-9.]"}]}),
 ]
 Size = Annotated[int, Field(ge=1, le=limits.MAX_WORLD_SIZE)]
+WorldSize = Annotated[
+    Size,
+    WrapValidator(_auto_or_number),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1, "maximum": limits.MAX_WORLD_SIZE}, {"const": "auto"}]}),
+]
+RanksPerNode = Annotated[int, Field(ge=1, le=limits.MAX_RANKS_PER_NODE)]
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
 Step = Annotated[int, Field(ge=1, le=limits.MAX_STEPS)]
 Index = Annotated[int, Field(ge=0)]

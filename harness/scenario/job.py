@@ -1,13 +1,13 @@
 """A job: one cell of a scenario's matrix, with every default filled in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from harness.evidence.instruments import Fault
+from harness.evidence.instruments import HARDWARE_FAULTS, Fault
 from harness.evidence.spec import Determinism
 from harness.workloads.shapes import Shape, data_parallel_size
 
@@ -84,6 +84,7 @@ class Job:
     states_nodes: bool = False  # otherwise a cluster spreads the job over its own
     image: str | None = None
     model_parallel_size: int = 1
+    states_model_parallel_size: bool = False
     faults: tuple[Fault, ...] = ()
     expect: Expectation | None = None
     allow_unverified: bool = False
@@ -93,7 +94,28 @@ class Job:
     start: Literal["auto", "fork", "spawn"] = "auto"
     cuda_on_cpu: Literal["auto", "on", "off"] = "auto"
     asked_world_size: int | None = None  # where the script fixes another one
+    why_on_cpu: str | None = None  # where the script's ranks could not share a GPU
+    duration: float | None = None
+    ranks_per_node: int | None = None  # where the scenario states it
+    is_auto_sized: bool = False  # its world size follows the machines, and is provisional until they are known
+    # The job at another world size and number of nodes. Raises UsageError.
+    resize: "Callable[[int, int], Job] | None" = field(default=None, compare=False, repr=False)
     invocation: Invocation = field(default=Invocation(), compare=False)
+
+    @property
+    def is_for_cpu(self) -> bool:
+        """Whatever GPUs there are."""
+        if self.backend == "gloo":
+            return self.device != "cuda"
+        return self.backend == "auto" and (self.device == "cpu" or self.cuda_on_cpu == "on")
+
+    @property
+    def step_faults(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.kind not in HARDWARE_FAULTS]
+
+    @property
+    def hardware_faults(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.kind in HARDWARE_FAULTS]
 
     @property
     def is_script(self) -> bool:

@@ -43,7 +43,7 @@ def script_job(
     args: Sequence[str],
     catalog: Catalog,
     *,
-    world_size: int | None = None,
+    world_size: int | str | None = None,
     checks: Sequence[str] | None = None,
     steps: int | None = None,
     global_batch: int | None = None,
@@ -54,9 +54,12 @@ def script_job(
     accept: Sequence[str] = (),
     is_module: bool = False,
     cuda_on_cpu: str | None = None,
+    backend: str | None = None,
+    duration: str | None = None,
 ) -> list[Job]:
     """The job of `harness check`, or several if `overrides` make a matrix. Raises UsageError."""
-    root = from_python({"workload": {"module" if is_module else "script": script, "args": list(args)}}, "")
+    workload = {"module" if is_module else "script": script, "args": list(args)}
+    root = from_python({"workload": workload, "backend": "auto"}, "")
     options: list[str] = []
     for keys, value in [
         (["world_size"], world_size),
@@ -64,6 +67,8 @@ def script_job(
         (["workload", "global_batch"], global_batch),
         (["timeout"], timeout),
         (["cuda_on_cpu"], cuda_on_cpu),
+        (["backend"], backend),
+        (["duration"], duration),
     ]:
         if value is not None:
             option = "--" + keys[-1].replace("_", "-")

@@ -4,13 +4,14 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from harness.evidence.instruments import NODE_FAULTS
+from harness.evidence.instruments import HARDWARE_FAULTS, NODE_FAULTS, FaultKind
 from harness.scenario.fields import (
     Accepted,
     Backend,
     Index,
     Mode,
     Precision,
+    RanksPerNode,
     Seconds,
     Seed,
     Size,
@@ -19,6 +20,7 @@ from harness.scenario.fields import (
     Switch,
     Text,
     VariableName,
+    WorldSize,
 )
 from harness.scenario.node import canonical, quoted
 from harness.scenario.options import AnyCase, OneOrMany, Options
@@ -46,11 +48,14 @@ class WrittenDeterminism(Shorthand):
 
 
 class WrittenFault(Options):
-    kind: _Word[Literal["kill", "hang", "slow", "bitflip", "nan", "stop_node", "partition"]]
+    kind: _Word[FaultKind]
     rank: Index | None = Field(None, description="The rank that it strikes.")
+    peer: Index | None = Field(None, description="The rank at the other end of a slow_link.")
     node: Index | None = Field(None, description="The node that stop_node or partition strikes.")
     step: Step = Field(1, description="The optimizer step at which it strikes.")
-    seconds: Seconds | None = Field(None, description="What slow adds to each step (0.25).")
+    seconds: Seconds | None = Field(
+        None, description="What slow adds to each step (0.25), or slow_link to each message (0.02)."
+    )
 
     @model_validator(mode="after")
     def _has_its_target(self) -> "WrittenFault":
@@ -59,8 +64,14 @@ class WrittenFault(Options):
             raise ValueError(f"{self.kind} strikes a {target}; give {target} instead of {other}")
         if getattr(self, target) is None:
             raise ValueError(f"{self.kind} needs the {target} that it strikes, as in {target}: 1")
-        if self.seconds is not None and self.kind != "slow":
-            raise ValueError(f"seconds applies to slow, not to {self.kind}; remove it")
+        if self.seconds is not None and self.kind not in ("slow", "slow_link"):
+            raise ValueError(f"seconds applies to slow and slow_link, not to {self.kind}; remove it")
+        if self.kind == "slow_link" and self.peer in (None, self.rank):
+            raise ValueError("slow_link needs another rank for its other end, as in rank: 0 and peer: 1")
+        if self.kind != "slow_link" and self.peer is not None:
+            raise ValueError(f"peer applies to slow_link, not to {self.kind}; remove it")
+        if self.kind in HARDWARE_FAULTS and self.step != 1:
+            raise ValueError(f"{self.kind} lasts through the whole job; remove step")
         return self
 
 
@@ -75,8 +86,9 @@ class Axes(Options):
     """The keys whose lists make a matrix, in the order in which their values appear in a job's name."""
 
     workload: Axis[WrittenWorkload] = Field([], description="mlp (default), convnet, transformer, or a script.")
-    world_size: Axis[Size] = Field([], description="The number of ranks, over all nodes (2).")
+    world_size: Axis[WorldSize] = Field([], description="The ranks of all nodes (2); auto is one for each GPU.")
     nodes: Axis[Size] = Field([], description="The number of nodes that share the ranks (1).")
+    ranks_per_node: Axis[RanksPerNode] = Field([], description="The ranks on each node.")
     backend: Axis[Backend] = Field([], description="gloo (default); auto is nccl when every rank has a GPU.")
     strategy: Axis[Strategy] = Field([], description="How a built-in workload is spread over the ranks (ddp).")
     model_parallel_size: Axis[Size] = Field([], description="This many consecutive ranks hold one model.")
@@ -92,6 +104,7 @@ class Scenario(Axes):
     name: Text | None = Field(None, description="Starts each job's name; the file's stem by default.")
     checks: Any = Field(None, description="Each a name, or a name with options.")
     timeout: Seconds = Field(120, description="The longest time without a step, batch or collective.")
+    duration: Seconds | None = Field(None, description="Repeat each job's checks for this long, with new seeds.")
     device: AnyCase[Literal["auto", "cpu", "cuda"]] = Field("auto", description="auto: cuda for nccl, cpu for gloo.")
     env: dict[VariableName, str] = Field({}, description="Environment variables of the ranks.")
     exclude: OneOrMany[Axes] = Field([], description="Cells of the matrix to leave out.")

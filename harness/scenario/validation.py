@@ -29,9 +29,10 @@ _EXPECTED = {
     "model": "a mapping",
 }
 _OTHER_TOOLS_WORDS = {
-    **dict.fromkeys(("nproc_per_node", "nproc", "nprocs", "num_processes", "ranks", "devices", "gpus"), "world_size"),
+    **dict.fromkeys(("nproc", "nprocs", "num_processes", "ranks", "devices", "gpus"), "world_size"),
     **dict.fromkeys(("nnodes", "num_nodes"), "nodes"),
     **dict.fromkeys(("batch", "batch_size"), "global_batch"),
+    **dict.fromkeys(("nproc_per_node", "gpus_per_node", "ntasks_per_node"), "ranks_per_node"),
     "max_steps": "steps",
     "environment": "env",
 }

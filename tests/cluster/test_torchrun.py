@@ -42,7 +42,7 @@ class Node:
 def start(client, image, network, tmp_path):
     """start(scenario, rendezvous=..., **files) gives two nodes. Each has its own copy of the files, at its own path."""
 
-    def start_nodes(scenario, *, static=False, **files):
+    def start_nodes(scenario, *, static=False, command=HARNESS, on_second=None, **files):
         nodes = []
         for number, name in enumerate(["first", "second"]):
             (folder := tmp_path / name).mkdir()
@@ -54,7 +54,8 @@ def start(client, image, network, tmp_path):
                 rendezvous = ["--node-rank", str(number), "--master-addr", "first", "--master-port", "29500"]
             container = client.containers.run(
                 image,
-                [*TORCHRUN, *rendezvous, *HARNESS],
+                [*TORCHRUN, *rendezvous, *command],
+                environment=on_second if number else None,
                 hostname=name,
                 network=network.name,
                 volumes={str(folder): {"bind": f"/{name}"}},
@@ -94,3 +95,27 @@ def test_a_lost_node_is_named(start):
     (finding,) = judge.summary["jobs"][0]["checks"][0]["findings"]
     assert (finding["code"], finding["ranks"], finding["step"]) == ("node_lost", [1], 3)
     assert [verdict["status"] for verdict in judge.verdicts("test")] == ["fail", "fail"]
+
+
+PRELOADED = """
+import torch
+real = torch.matmul
+def matmul(left, right):
+    product = real(left, right)
+    product[3, 4] += 1
+    return product
+torch.matmul = matmul
+"""
+
+
+def test_acceptance_uses_every_node_and_names_the_host_that_computes_wrongly(start):
+    command = ["-m", "harness", "/opt/distributed-harness/scenarios/acceptance.yaml", "--job", "acceptance-hardware"]
+    spoiled = {"HARNESS_PRELOAD": "wrong_products", "PYTHONPATH": "/second"}
+    nodes = start({}, command=[*command, "--out", "out"], on_second=spoiled, wrong_products=PRELOADED)
+    assert [node.wait() for node in nodes] == [1, 1], nodes[0].output + nodes[1].output
+    (job,) = nodes[0].summary["jobs"]
+    checks = {check["name"]: check for check in job["checks"]}
+    assert (job["world_size"], job["nodes"], job["idle"]) == (4, 2, [])
+    assert [finding["host"] for finding in checks["compute"]["findings"]] == ["second"] * 2
+    assert "between nodes" in checks["links"]["message"]
+    assert "ran on second (cpu)" in nodes[0].output + nodes[1].output

@@ -11,6 +11,7 @@ def _run_with_plant(rank):
     plant = Path(rank._assignment.setting.folder, "plant.py")
     if plant.exists():
         names = {"rank": rank._assignment.rank, "spec": rank._assignment.spec}
+        names["describe_again"] = lambda: rank._use(rank._device)  # after a plant has changed the environment
         exec(compile(plant.read_text(), plant, "exec"), names)
     _run(rank)
 

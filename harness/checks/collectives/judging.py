@@ -18,7 +18,11 @@ def judge_plan(name: str, job: Job, plan: Sequence[Case], runs: Runs) -> Judgeme
     if not _proves_something(cases):
         return _no_cases(backend, unsupported)
 
-    run = runs.get(probe(job, name, "harness.rank.probes.collectives:probe", probe_options(cases, job.world_size)))
+    run = runs.get(
+        probe(
+            job, name, "harness.rank.probes.collectives:probe", probe_options(cases, job.world_size), any_algorithm=True
+        )
+    )
     return judge_values(run, cases, backend, unsupported)
 
 

@@ -29,7 +29,7 @@ def recorders(job: Job, options: LivenessOptions, setting: Setting) -> list[Reco
 
 
 def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
-    if job.faults or len(job.checks) == 1:
+    if job.step_faults or len(job.checks) == 1:
         runs.get(runs.main)
     # A lost node is news in any run of all the ranks, even one that a check made for its own ends.
     counted = [

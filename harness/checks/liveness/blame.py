@@ -89,6 +89,11 @@ def _failure_hint(rank: RankEvidence) -> str | None:
         return "Something outside Python ended it, most often the kernel when memory runs out."
     if "shared memory" in said or "/torch_" in said or "Bus error" in said:
         return "Shared memory ran out. Give the container more, with --shm-size or shm_size, or use fewer workers."
+    if "ModuleNotFoundError" in said and rank.environment.get("in_harness_image"):
+        return (
+            "The harness's image has torch, but not your project's packages. Build it on your own image with "
+            "BASE_IMAGE,\nor add your requirements as examples/own-project/compose.yaml does."
+        )
     if "Too many open files" in said:
         return "Raise the limit on open files, for example with `ulimit -n 4096`."
     if rank.exited and rank.exited.last_output and not (rank.ended and rank.ended.how == "raised"):

@@ -12,6 +12,7 @@ from pydantic import ByteSize, Field
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, undecided
 from harness.checks.parity import causes, findings, limits, trial
 from harness.checks.parity.conclusion import Conclusion, conclude
+from harness.checks.parity.devices import with_wrong_device
 from harness.checks.parity.operators import differing_operator
 from harness.checks.training import observe, require_training, stages_of, tensors_of, undeclared_model_parallelism
 from harness.errors import Unverified
@@ -52,7 +53,9 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
         return failed([finding])
     recording = trial.record(job, runs, options.max_scratch)
     if not job.is_script:  # it draws no noise, and one process's own batches test its sampler too
-        return _verdict(conclude(trial.replay_joined(recording, options.max_scratch, feed=False)))
+        found = conclude(trial.replay_joined(recording, options.max_scratch, feed=False))
+        found.failure = found.failure and with_wrong_device(job, runs, found.failure)
+        return _verdict(found)
     if recording.has_stages:
         return _verdict(_of_pipeline(recording, options))
     copies = _on_copies(recording, options)

@@ -148,6 +148,9 @@ class Trial:
                 if taken or not ended_itself
                 else "it took no optimizer step"
             )
+        if "out of memory" in cause:
+            hint = "One process must hold the whole model, and may hold all ranks' batches. Check a smaller one."
+            return Unverified("reference_too_large", f"one process does not fit on its device: {cause}", hint)
         hint = "It must also run with WORLD_SIZE=1, and take the size of a batch from the batch itself."
         retry = ("--set", f"workload.steps={taken}") if taken else ()
         return Unverified("no_reference", f"the script does not train as one process: {cause}", hint, retry)

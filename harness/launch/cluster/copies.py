@@ -60,7 +60,9 @@ def _without_place(job: Job) -> Any:
     workload = job.workload
     if isinstance(workload, Script) and workload.script:
         workload = replace(workload, script=Path(os.path.relpath(workload.script, job.folder)))
-    anywhere = replace(job, source=None, folder=Path(), workload=workload, invocation=Invocation(), checks={})
+    anywhere = replace(
+        job, source=None, folder=Path(), workload=workload, invocation=Invocation(), checks={}, resize=None
+    )
     checks = [[name, options.model_dump(mode="json")] for name, options in job.checks.items()]
     return [to_jsonable_python(anywhere), checks]
 

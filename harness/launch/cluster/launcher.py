@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from harness import wording
 from harness.errors import Unverified
+from harness.evidence.spec import Setting
 from harness.launch.cluster import copies, meeting
 from harness.launch.cluster.place import Place
 from harness.launch.fleet import Fleet
@@ -47,11 +48,16 @@ class ClusterLauncher:
         call(peers, "greet", _SECONDS_TO_ANSWER)
         if lost := next((peer for peer in peers if peer.fate), None):
             raise Unverified("node_lost", f"before this job, node {lost.node} {lost.fate}", "See its own output.")
-        fleet = RemoteFleet(peers, self._address if job.nodes > 1 else "127.0.0.1")
+        fleet = RemoteFleet(peers, self._address if job.nodes > 1 else "127.0.0.1", job.is_script)
+        fleet.idle_nodes = {node: caller.host for node, caller in sorted(self._callers.items()) if node >= job.nodes}
         try:
             yield fleet
         finally:
             fleet.end_job()
+
+    def gpus_of_nodes(self, job: Job, setting: Setting) -> list[int]:
+        with self.fleet(job) as fleet:
+            return [hardware.gpus for hardware in fleet.hardware(setting)]
 
     def close(self) -> None:
         for line in (*self.lines.values(), *(peer.line for peer in self._peers[:1])):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from harness.errors import Unverified
+from harness.evidence.machine import host_name
 from harness.launch.cluster.copies import Facts
 from harness.launch.cluster.place import JOIN_VARIABLE, Place
 from harness.launch.remote.line import Line, wait
@@ -26,6 +27,7 @@ _KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 5, "TCP_USE
 class Caller:
     line: Line
     facts: Facts
+    host: str
 
 
 def receive_callers(place: Place, callers: dict[int, Caller]) -> None:
@@ -57,7 +59,7 @@ def call_node_0(place: Place, facts: Facts) -> Line:
                 continue
             why = f"{place.address} port {port}: {error.strerror or error}"
             raise _node_0_missing(place, why) from error
-        line.send("hello", run=place.run, node=place.node, facts=facts)
+        line.send("hello", run=place.run, node=place.node, facts=facts, host=host_name())
         return line
 
 
@@ -67,7 +69,7 @@ def _introduced(line: Line, place: Place, callers: dict[int, Caller]) -> bool:
         return False
     node = frame.fields.get("node", 0)
     if frame.fields.get("run") == place.run and node in range(1, place.nodes) and node not in callers:
-        callers[node] = Caller(line, frame.fields["facts"])
+        callers[node] = Caller(line, frame.fields["facts"], frame.fields.get("host", "unknown"))
     else:
         line.close()
     return True

@@ -26,7 +26,9 @@ class Engine:
             if "Permission denied" in str(error):
                 remedy = "Join the group `docker` and log in again, or use a rootless engine."
                 raise Unverified("no_engine", "you may not use the Docker engine's socket", remedy) from error
-            where = os.environ.get("DOCKER_HOST") or "/var/run/docker.sock"
+            where = (
+                os.environ.get("DOCKER_HOST") or "the socket of the current Docker context (see `docker context ls`)"
+            )
             remedy = "Start one, or point DOCKER_HOST at it. Without containers, leave out --launcher docker."
             raise Unverified("no_engine", f"no Docker engine answers at {where}", remedy) from error
         self.run = secrets.token_hex(4)

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from docker.errors import APIError, ImageNotFound
 
@@ -26,15 +27,24 @@ _NUMBERS = itertools.count(1)
 class DockerLauncher:
     def __init__(self) -> None:
         self._nodes: _Nodes | None = None
+        self._gpus: dict[str | None, int] = {}  # by image
 
     @contextmanager
     def fleet(self, job: Job) -> Iterator[Fleet]:
         nodes = self._nodes = self._nodes or _Nodes(Engine())
-        fleet = _DockerFleet(nodes, Layout.of(job))
+        fleet = _DockerFleet(nodes, Layout.of(job), job.is_script)
         try:
             yield fleet
         finally:
             fleet.end_job()
+
+    def gpus_of_nodes(self, job: Job, setting: Setting) -> list[int]:
+        """One container with all the GPUs counts them. Where it cannot start, the job itself will say why."""
+        if job.image not in self._gpus:
+            self._gpus[job.image] = 0
+            with suppress(Unverified), self.fleet(replace(job, nodes=1, backend="gloo", device="cuda")) as fleet:
+                self._gpus[job.image] = fleet.hardware(setting)[0].gpus
+        return [self._gpus[job.image] // job.nodes] * job.nodes
 
     def close(self) -> None:
         if self._nodes:
@@ -97,9 +107,9 @@ class _Nodes:
 
 
 class _DockerFleet(RemoteFleet):
-    def __init__(self, nodes: _Nodes, layout: Layout) -> None:
+    def __init__(self, nodes: _Nodes, layout: Layout, is_script: bool) -> None:
         nodes.provide(layout)
-        super().__init__(list(nodes.peers), nodes.address)
+        super().__init__(list(nodes.peers), nodes.address, is_script)
         self._nodes, self._layout = nodes, layout
         self._struck = False
 
@@ -108,7 +118,7 @@ class _DockerFleet(RemoteFleet):
         if self._struck:
             self._struck = False
             self._nodes.provide(self._layout)
-            super().__init__(list(self._nodes.peers), self._nodes.address)
+            super().__init__(list(self._nodes.peers), self._nodes.address, self._is_script)
         super().start(spec, setting)
 
     def inject(self, fault: Fault) -> None:

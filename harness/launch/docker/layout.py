@@ -62,7 +62,7 @@ class Layout:
             "log_config": LogConfig(type="none"),  # its output is the line to the judge
             "healthcheck": {"test": ["NONE"]},
             **self._user(rootless),
-            **self._gpu_options(node),
+            **self._gpu_options(node, rootless),
         }
 
     def _user(self, rootless: bool) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class Layout:
             return {"user": f"{owner.st_uid}:{owner.st_gid}"}
         return {"user": f"{os.getuid()}:{os.getgid()}", "group_add": [str(group) for group in os.getgroups()]}
 
-    def _gpu_options(self, node: int) -> dict[str, Any]:
+    def _gpu_options(self, node: int, rootless: bool) -> dict[str, Any]:
         if self.gpus[0] == "none":
             return {}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -85,7 +85,8 @@ class Layout:
         if not names and visible is not None:
             return {}  # the runner then finds too few
         request = DeviceRequest(device_ids=names, count=0 if names else -1, capabilities=[["gpu"]])
-        return {"device_requests": [request], "ulimits": [Ulimit(name="memlock", soft=-1, hard=-1)]}
+        # NCCL pins memory. A rootless engine cannot raise that limit, and would not start the container.
+        return {"device_requests": [request], "ulimits": [] if rootless else [Ulimit(name="memlock", soft=-1, hard=-1)]}
 
 
 def _gpus(job: Job) -> tuple[Gpus, ...]:

@@ -85,8 +85,8 @@ class Agent:
     def _do_greet(self) -> None:
         """The reply says that the agent is up."""
 
-    def _do_hardware(self, setting: str) -> dict[str, Any]:
-        return self._host.hardware(Setting.model_validate_json(setting)).model_dump()
+    def _do_hardware(self, setting: str, for_script: bool) -> dict[str, Any]:
+        return self._host.hardware(Setting.model_validate_json(setting), for_script).model_dump()
 
     def _do_prepare(self, spec: str, setting: str, ranks: list[int], store_address: str | None) -> int | None:
         """Every node imports torch before any rank starts, so that none starts late."""

@@ -1,6 +1,6 @@
 """A fleet whose nodes are reached through their agents."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.errors import Unverified
@@ -17,19 +17,22 @@ _AT_LEAST = 10
 
 
 class RemoteFleet:
-    def __init__(self, peers: Sequence[Peer], address: str) -> None:
+    def __init__(self, peers: Sequence[Peer], address: str, is_script: bool) -> None:
         """The other nodes reach node 0 at `address`."""
         self.peers, self._address = peers, address
+        self.idle_nodes: Mapping[int, str] = {}
+        self._is_script = is_script
         self.shares_files = len(peers) == 1
         self._in_run: Sequence[Peer] = ()
         self._patience: float = _AT_LEAST
 
-    def hardware(self, setting: Setting) -> Hardware:
-        answers = call(self.peers, "hardware", _TO_IMPORT_TORCH + setting.timeout, setting=setting.model_dump_json())
+    def hardware(self, setting: Setting) -> list[Hardware]:
+        asked = {"setting": setting.model_dump_json(), "for_script": self._is_script}
+        answers = call(self.peers, "hardware", _TO_IMPORT_TORCH + setting.timeout, **asked)
         for peer, answer in zip(self.peers, answers, strict=True):
             if answer is None:
                 raise Unverified("node_lost", f"node {peer.node} {peer.fate or peer.trouble} before any rank started")
-        return min(map(Hardware.model_validate, answers), key=lambda hardware: (hardware.gpus, hardware.nccl))
+        return list(map(Hardware.model_validate, answers))
 
     def start(self, spec: RunSpec, setting: Setting) -> None:
         per_node = ranks_per_node(spec, setting)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Boundary:
     def __init__(self, device: torch.device, channel: Channel) -> None:
         self.inside = False
-        self._device, self._channel = device, channel
+        self.device, self._channel = device, channel
         self._seconds = self._queued = self._entered_at = self._queued_at_entry = 0.0
         self._schedstat: int | None = None
         with suppress(OSError):
@@ -60,5 +60,9 @@ class Boundary:
         return 0.0 if self._schedstat is None else int(os.pread(self._schedstat, 128, 0).split()[1]) / 1e9
 
     def synchronize(self) -> None:
-        if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream(self._device).synchronize()
+        if self.device.index is None:
+            return
+        if torch.cuda.is_current_stream_capturing():
+            message = "the script captures a CUDA graph, whose replays the harness cannot see"
+            self._channel.give_up("cuda_graphs", message, "Check it with CUDA graphs switched off.")
+        torch.cuda.current_stream(self.device).synchronize()

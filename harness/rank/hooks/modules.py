@@ -63,7 +63,10 @@ class ModuleHooks:
 
     @uncompiled
     def _begin_forward(self, module: nn.Module) -> None:
-        has_parameters = next(module.parameters(), None) is not None
+        first = next(module.parameters(), None)
+        has_parameters = first is not None
+        if first is not None:
+            self._observer.note_device_of(first)
         if not has_parameters and next(module.buffers(), None) is None:
             return
         if has_parameters and torch.is_grad_enabled():

@@ -49,8 +49,9 @@ class Observer:
         channel: Channel,
         groups: Groups,
         park: Callable[[], NoReturn],
+        on_device: Callable[[torch.device], None],
     ) -> None:
-        self.assignment, self.program, self.device = assignment, program, device
+        self.assignment, self.program, self._on_device = assignment, program, on_device
         self.channel, self.groups, self.park = channel, groups, park
         self.boundary = Boundary(device, channel)
         self.names = names.Names()
@@ -96,6 +97,19 @@ class Observer:
             hooks(self)
         os.register_at_fork(after_in_child=self._fall_silent)
         self.send_overview()
+
+    @property
+    def device(self) -> torch.device:
+        """On a job with GPUs, it has no index until the script has shown which it uses."""
+        return self.boundary.device
+
+    def note_device_of(self, parameter: Tensor) -> None:
+        """Parameters may be moved, or offloaded, so the CPU does not count as the last word."""
+        if self.assignment.setting.device == "cuda" and self.device.index is None:
+            device = tensors.device_of(parameter)
+            if device.type in ("cuda", "cpu") and device != self.device:
+                self.boundary.device = device
+                self._on_device(device)
 
     def is_heard(self, *events: str) -> bool:
         return any(self._handlers.get(event) for event in events)
@@ -148,6 +162,8 @@ class Observer:
     def before_step(self, optimizer: Optimizer) -> None:
         self.threads.add(threading.get_ident())
         parameters = optimizers.parameters_of(optimizer)
+        for parameter in parameters[:1]:
+            self.note_device_of(parameter)
         self.new_parameters = self.names.learn(parameters, self.trained_models())
         self.optimized = {self.names[parameter]: parameter for parameter in parameters}
         self.step.optimizer = self._stepped.setdefault(optimizer, len(self._stepped))

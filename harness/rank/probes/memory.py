@@ -1,5 +1,6 @@
 """Refuses tensors that will not fit, before the system kills a rank for them."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,10 +17,11 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 def require_room(context: Context, largest_buffer: int, copies: int) -> None:
     """`copies` counts the buffers that one rank holds at once, the backend's own among them."""
+    ranks = ranks_on_device(context)
     if context.device.type == "cuda":
-        ranks, room, place = 1, torch.cuda.mem_get_info(context.device)[0], "the GPU"
+        # Where ranks share it, another may have taken its part already.
+        room, place = torch.cuda.mem_get_info(context.device)[ranks > 1], "the GPU"
     else:
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", context.world_size))
         room, place = min([psutil.virtual_memory().available, *_container_limits()]), "this machine"
     needed = largest_buffer * copies * ranks
     if needed > room:
@@ -29,6 +31,12 @@ def require_room(context: Context, largest_buffer: int, copies: int) -> None:
             f"{wording.size(needed)} of memory, and {place} has {wording.size(room)} free",
             "Give this check smaller `sizes`, or run fewer ranks on a node.",
         )
+
+
+def ranks_on_device(context: Context) -> int:
+    """The most that share one. All ranks of a node share its CPU."""
+    devices = torch.cuda.device_count() if context.device.type == "cuda" else 1
+    return math.ceil(int(os.environ.get("LOCAL_WORLD_SIZE", context.world_size)) / devices)
 
 
 def _container_limits() -> Iterator[int]:

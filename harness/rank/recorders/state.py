@@ -25,7 +25,9 @@ class StateRecorder(Listener[RecordState]):
         names = self.observer.names
         self._record = State(
             weights=tensors.digests(names.parameters()),
-            untrained=sorted(map(tensors.digest, names.untrained_parameters())),
+            untrained=sorted(
+                tensors.digests({str(i): one for i, one in enumerate(names.untrained_parameters())}).values()
+            ),
             optimizer=self._digest_of_state(optimizer),
             loss_scale=self._loss_scale,
         )

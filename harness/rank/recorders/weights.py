@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness.evidence.instruments import RecordUntrainedModels, RecordWeights
+from harness.evidence.instruments import RecordPortableDigests, RecordUntrainedModels, RecordWeights
 from harness.evidence.record import Kind
-from harness.evidence.training import FinalWeights, UntrainedModels, Weights
+from harness.evidence.training import FinalWeights, PortableDigests, UntrainedModels, Weights
 from harness.rank import names, tensors
 from harness.rank.hooks.events import Call, Forward, Listener
 from harness.rank.hooks.optimizers import parameters_of
@@ -44,6 +44,18 @@ class WeightRecorder(Listener[RecordWeights]):
             yield FinalWeights(parameters=self._last | tensors.digests(self.observer.names.parameters()))
 
 
+class PortableDigestRecorder(Listener[RecordPortableDigests]):
+    def install(self) -> None:
+        self._parameters: dict[str, Tensor] = {}
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._parameters = self.observer.names.parameters()  # the script may let go of them before it ends
+
+    def run_records(self, is_end: bool) -> Iterator[Kind]:
+        if is_end:
+            yield PortableDigests(parameters={name: tensors.digest(one) for name, one in self._parameters.items()})
+
+
 class UntrainedModelRecorder(Listener[RecordUntrainedModels]):
     def install(self) -> None:
         self._called: dict[int, tuple[nn.Module, str]] = {}
@@ -68,5 +80,5 @@ class UntrainedModelRecorder(Listener[RecordUntrainedModels]):
                     (record.parameters, parameters),
                     (record.buffers, names.buffers_in(model, prefix)),
                 ):
-                    digests |= {name: tensors.digest(t) for name, t in held.items() if not tensors.describe(t).sharded}
+                    digests |= tensors.digests({name: t for name, t in held.items() if not tensors.describe(t).sharded})
         yield record

@@ -14,12 +14,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from harness import seeding
 from harness.evidence.assignment import Assignment
-from harness.evidence.instruments import CudaOnCpu
+from harness.evidence.instruments import CudaOnCpu, ShareGpus
 from harness.evidence.run import Ended
 from harness.evidence.spec import Training
 from harness.rank import failures, process, programs
 from harness.rank.channel import Channel
 from harness.rank.groups import Groups
+from harness.rank.interventions import shared_gpus
 from harness.rank.interventions.cuda_on_cpu import stand_in
 from harness.rank.patching import Function
 from harness.rank.spawning import starts
@@ -49,6 +50,8 @@ class Parent:
         starts.on_start(program.spawning, self._start, self._check_count)
         if isinstance(cuda := program.instruments.get(CudaOnCpu.__name__), CudaOnCpu):
             stand_in().install(self._assignment, cuda)
+        if isinstance(shared := program.instruments.get(ShareGpus.__name__), ShareGpus):
+            shared_gpus.install(self._assignment, shared)
         if program.preseed:
             seeding.seed_everything(self._assignment.setting.seed)
         try:

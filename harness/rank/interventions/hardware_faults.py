@@ -1,0 +1,44 @@
+"""Injects a device that computes wrongly, or a slow link, into any run."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness.evidence.assignment import Assignment
+from harness.evidence.instruments import Fault
+from harness.evidence.run import Injected
+from harness.rank import tensors
+from harness.rank.channel import Channel
+from harness.rank.patching import Function, intercept_operators, wrap
+
+_PRODUCTS = {torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.convolution}
+
+
+def install(assignment: Assignment, channel: Channel) -> None:
+    for fault in assignment.setting.hardware_faults:
+        report = functools.cache(functools.partial(channel.send, Injected(fault=fault)))
+        if fault.kind == "corrupt" and assignment.rank == fault.rank:
+            intercept_operators(functools.partial(_corrupt, report))
+        elif fault.kind == "slow_link" and assignment.rank in (fault.rank, fault.peer):
+            wrap(dist.ProcessGroup, "send", functools.partial(_delay, fault, report))
+
+
+def _corrupt(report: Callable[[], None], operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One element of every product is wrong."""
+    output = operator(*args, **kwargs)
+    if getattr(operator, "overloadpacket", None) in _PRODUCTS and (part := tensors.local(output)).numel():
+        middle = tuple(length // 2 for length in part.shape)
+        part[middle] = -1 - part[middle]
+        report()
+    return output
+
+
+def _delay(fault: Fault, report: Callable[[], None], send: Function, group: Any, sent: Any, to: int, *args: Any) -> Any:
+    if dist.get_process_group_ranks(group)[to] in (fault.rank, fault.peer):
+        report()
+        time.sleep(fault.seconds)
+    return send(group, sent, to, *args)
