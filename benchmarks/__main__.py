@@ -10,7 +10,9 @@ from importlib.metadata import version
 from benchmarks import scale, soak, speed
 from benchmarks.measuring import ROOT, Benchmark
 
-BENCHMARKS: dict[str, Benchmark] = speed.BENCHMARKS | scale.BENCHMARKS | {"soak": soak.soak}
+BENCHMARKS: dict[str, Benchmark] = (
+    speed.BENCHMARKS | scale.BENCHMARKS | {"soak": soak.soak, "healthy_under_load": soak.healthy_under_load}
+)
 
 
 def main() -> None:

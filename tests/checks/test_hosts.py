@@ -11,7 +11,7 @@ def lost(*_): raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
 nvml = dict(
     Init=lambda: None, SystemGetDriverVersion=lambda: "580.1", DeviceGetCount=lambda: 2, DeviceGetHandleByIndex=int,
     DeviceGetName=lambda gpu: "H100", DeviceGetUUID=lambda gpu: f"GPU-{{rank}}-{{gpu}}", DeviceGetRemappedRows=lacking,
-    DeviceGetTotalEccErrors=lambda *_: 0, DeviceGetCurrentClocksThrottleReasons=lambda gpu: 0x5,  # idle, at its power cap
+    DeviceGetTotalEccErrors=lambda *_: 0, DeviceGetCurrentClocksThrottleReasons=lambda gpu: 0x4,  # its power cap
 )
 ports = {{"mlx5_0": "4: ACTIVE", "mlx5_1": "4: ACTIVE"}}
 {on_all}

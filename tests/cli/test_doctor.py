@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import replace
 
@@ -32,6 +33,15 @@ def test_a_torch_that_does_not_import(harness, no_engine, tmp_path, monkeypatch)
     assert ended.code == 1
     assert "does not import: ImportError: libcudart.so.12" in ended.out
     assert "pip install --force-reinstall torch" in ended.out
+
+
+def test_json_has_the_same_diagnoses_and_exit_code(harness, no_engine, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise ImportError('broken')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    ended = harness("doctor --json")
+    report = json.loads(ended.out)
+    assert (ended.code, report["ok"]) == (1, False)
+    assert [report["diagnoses"][0][key] for key in ("subject", "state")] == ["torch", "problem"]
 
 
 def test_a_torch_that_kills_its_process(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The manual's examples. Those of scenarios.md, library.md and pytest.md are run beside their subjects."""
 
+import platform
 import re
 import shutil
 from pathlib import Path
@@ -27,6 +28,7 @@ def test_the_readme_shows_the_real_failure(harness):
     command, _, output = shown.partition("\n")
     ended = harness(command.removeprefix("$ harness "))
     assert ended.code == 1
+    output = output.replace("your-machine", platform.node())
     assert output.replace("/home/you/distributed-harness", str(Path.cwd())) in ended.out
 
 
@@ -37,7 +39,18 @@ def test_the_readme_s_correct_script_and_scenario_pass(harness):
 
 
 @pytest.mark.parametrize(
-    "page", ["checks", "parity", "backend-checks", "performance-checks", "containers", "workloads", "frameworks"]
+    "page",
+    [
+        "checks",
+        "parity",
+        "backend-checks",
+        "performance-checks",
+        "containers",
+        "workloads",
+        "frameworks",
+        "whole-run-checks",
+        "hardware-checks",
+    ],
 )
 def test_every_scenario_in_the_manual_is_valid(harness, page):
     shutil.copytree("examples/compare", ".", dirs_exist_ok=True)

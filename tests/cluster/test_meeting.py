@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 
 import pytest
-from engine import wait_for
+import yaml
+from engine import ROOT, wait_for
 from training_script import script
 
 from harness.errors import UsageError
@@ -84,6 +86,35 @@ def test_the_loss_of_node_0_fails_the_others(start, check, tmp_path):
     judge.kill()
     assert other.wait() == 1
     assert check(1, "liveness")["message"].startswith("node 0, which judges, was killed")
+
+
+def test_an_idle_node_is_named_and_never_says_pass(start, tmp_path):
+    scenario = "nodes: 1\nchecks: [{all_reduce: {sizes: [1]}}]"
+    assert [node.wait() for node in [start(0, scenario), start(1, scenario, HARNESS_HOST="spare")]] == [0, 0]
+    judge, idle = (json.loads((tmp_path / "out" / folder / "summary.json").read_text()) for folder in ("", "node-1"))
+    assert (judge["status"], judge["jobs"][0]["idle"]) == ("pass", ["node 1 (spare)"])
+    assert (idle["status"], idle["jobs"][0]["status"], idle["jobs"][0]["checks"]) == ("skip", "skip", [])
+
+
+def test_the_command_of_the_kubernetes_job_accepts_two_nodes(tmp_path):
+    _, job = yaml.safe_load_all((ROOT / "examples/kubernetes/job.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    stated = {variable["name"]: variable.get("value") for variable in container["env"]}
+    assert int(stated["NODES"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        stated |= {"FIRST_POD": "127.0.0.1", "PORT": str(free.getsockname()[1])}
+    pods = []
+    for node in range(2):
+        variables = stated | {"NODE": str(node), "HARNESS_HOST": f"machine-{node}"}
+        command = [re.sub(r"\$\((\w+)\)", r"{\1}", word).format_map(variables) for word in container["args"]]
+        command = [word.replace("/opt/distributed-harness", str(ROOT)) for word in command]
+        variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        command += ["--job", "acceptance-hardware", "--set", "backend=gloo"]
+        pods.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables))
+    assert [pod.wait() for pod in pods] == [0, 0]
+    verdicts = sorted(tmp_path.glob("results/acceptance-hardware/rank-*.json"))
+    hosts = [json.loads(path.read_text())["environment"]["host"] for path in verdicts]
+    assert hosts == ["machine-0"] * 2 + ["machine-1"] * 2
 
 
 def test_node_0_is_the_first_of_slurm_s_list():

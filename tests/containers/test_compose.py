@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import zipfile
 
 import precious_project
 import pytest
@@ -21,7 +22,7 @@ REPORT_SELF = """
 @pytest.fixture
 def clone(tmp_path):
     folder = tmp_path / "clone"
-    for name in ("harness", "docker"):
+    for name in ("harness", "docker", "scenarios", "examples"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("Dockerfile", ".dockerignore", "compose.yaml", "constraints.txt", "pyproject.toml", "LICENSE"):
         shutil.copy(ROOT / name, folder)
@@ -71,3 +72,48 @@ def test_the_service_keeps_a_script_from_the_user_s_files(compose, clone):
     done = compose("run", "--rm", "-T", "--workdir", "/work/project", "harness", "check", "--out", "../out", "train.py")
     assert (done.returncode, "Landlock protected /work/project" in done.stdout) == (0, True), done.stdout + done.stderr
     assert precious_project.contents(clone / "project") == before
+
+
+def test_the_image_keeps_the_base_s_packages_and_has_a_compiler(client, image):
+    def frozen(name):
+        listed = client.containers.run(
+            name, ["-m", "pip", "list", "--format", "freeze"], entrypoint="python3", remove=True
+        )
+        return {line for line in listed.decode().split() if not line.startswith("pip==")}
+
+    assert frozen(os.environ.get("BASE_IMAGE", "python:3.11-slim-bookworm")) <= frozen(image)
+    assert b"Free Software" in client.containers.run(image, ["sh", "-c", "g++ --version"], remove=True)
+
+
+def test_nvidia_s_entrypoint_runs_first_and_keeps_off_standard_output(client, image, tmp_path):
+    (theirs := tmp_path / "entrypoint").write_text('#!/bin/sh\necho banner\nexport COMPAT=on\nexec "$@"\n')
+    theirs.chmod(0o755)
+    volumes = {str(theirs): {"bind": "/opt/nvidia/nvidia_entrypoint.sh", "mode": "ro"}}
+    assert client.containers.run(image, ["sh", "-c", "echo $COMPAT"], volumes=volumes, remove=True) == b"on\n"
+
+
+def test_a_missing_package_leads_to_the_recipe_that_adds_it(client, image, tmp_path):
+    (tmp_path / "train.py").write_text(script(setup="import greeting"))
+    shutil.copy(ROOT / "examples/own-project/compose.yaml", tmp_path)
+    with zipfile.ZipFile(tmp_path / "greeting-1-py3-none-any.whl", "w") as wheel:
+        files = {
+            "METADATA": "Metadata-Version: 2.1\nName: greeting\nVersion: 1",
+            "WHEEL": "Wheel-Version: 1.0",
+            "RECORD": "",
+        }
+        wheel.writestr("greeting.py", "")
+        for name, text in files.items():
+            wheel.writestr(f"greeting-1.dist-info/{name}", text)
+    project = ["docker", "compose", "--project-name", f"harness-test-{secrets.token_hex(4)}"]
+
+    def check(requirements):
+        (tmp_path / "requirements.txt").write_text(requirements)
+        command = [*project, "run", "--rm", "-T", "harness", "check", "--checks", "replicas", "train.py"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    try:
+        without, with_it = check(""), check("./greeting-1-py3-none-any.whl")
+    finally:
+        subprocess.run([*project, "down", "--rmi", "local"], cwd=tmp_path, capture_output=True)
+    assert (without.returncode, "examples/own-project" in without.stdout) == (1, True), without.stdout + without.stderr
+    assert with_it.returncode == 0, with_it.stdout + with_it.stderr

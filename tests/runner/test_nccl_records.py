@@ -73,7 +73,8 @@ def queue(name, retired=False):
     frames = [{"filename": f.filename, "line": f.lineno, "name": f.name} for f in traceback.extract_stack()[-2::-1]]
     frames.insert(0, {"filename": "/site-packages/torch/distributed/distributed_c10d.py", "line": 1, "name": name})
     entries.append(dict(profiling_name=f"nccl:{name}", process_group=["0", ""], retired=retired, state="scheduled",
-        record_id=len(entries), collective_seq_id=0, p2p_seq_id=1, input_sizes=[[4]], input_dtypes=["Float"], frames=frames))
+        record_id=len(entries), collective_seq_id=0, p2p_seq_id=1, input_sizes=[[4]], input_dtypes=["Float"],
+        frames=frames))
 sys.modules["nccl"] = types.SimpleNamespace(queue=queue)
 torch._C._distributed_c10d._dump_nccl_trace_json = lambda: json.dumps({"entries": entries})
 torch._C._distributed_c10d._dump_nccl_trace = lambda **which: pickle.dumps({"entries": entries})
