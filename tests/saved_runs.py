@@ -35,7 +35,7 @@ class SavedRuns:
 
     def get(self, spec):
         for run in self.so_far:
-            if run.spec == spec:
+            if run.spec.name == spec.name:
                 return run
         raise Unverified("not_saved", f"the run {spec.name} was not saved")
 

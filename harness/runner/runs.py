@@ -39,8 +39,10 @@ class JobRuns:
     def get(self, spec: RunSpec) -> Run:
         key = spec.model_dump_json()
         if key not in self._known:
-            self._known[key] = self._run_as_it_needs(spec)
-            self.so_far.append(self._known[key])
+            made = self._run_as_it_needs(spec)
+            # Its own spec also says how the script was started, and a check may ask for it by that.
+            self._known[key] = self._known[made.spec.model_dump_json()] = made
+            self.so_far.append(made)
         run = self._known[key]
         self.asked.append(run)
         if obstacle := run.obstacle:

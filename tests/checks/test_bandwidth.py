@@ -42,8 +42,10 @@ def test_latency_percentiles(run):
 
 
 def test_a_rate_that_fell_since_the_baseline(run):
-    earlier = run(scenario(calls="broadcast"), plant=clock("itertools.repeat(1)"))
-    ran = run(scenario(calls="broadcast"), plant=clock("itertools.repeat(2)"), baseline=earlier.folder)
+    # The planted clock does not feel a busy machine, so the ranks must not report one.
+    idle = "\n        from harness.rank import environment; environment.cpu_wait_share = lambda: 0"
+    earlier = run(scenario(calls="broadcast"), plant=clock("itertools.repeat(1)") + idle)
+    ran = run(scenario(calls="broadcast"), plant=clock("itertools.repeat(2)") + idle, baseline=earlier.folder)
     assert "broadcast/96KiB/bus_gb_per_sec fell by 50%" in ran.finding("baseline").message
 
 

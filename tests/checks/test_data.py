@@ -28,6 +28,10 @@ def loaded(data):
     return {"data": data, "epoch": ""}
 
 
+def reshuffled(data):
+    return {"data": data, "epoch": "getattr(loader.sampler, 'set_epoch', int)(epoch)"}
+
+
 CORRECT = {
     "padding": {
         "seed": "torch.manual_seed(0)",
@@ -130,7 +134,7 @@ def test_shares_of_a_large_dataset_overlap_though_no_step_shows_it(train, datase
     ],
 )
 def test_shares_of_a_large_dataset_raise_no_false_alarm(train, dataset, sampler):
-    train(["data"], **loaded(LARGE.format(dataset, sampler))).passed("data")
+    train(["data"], **reshuffled(LARGE.format(dataset, sampler))).passed("data")
 
 
 def test_only_data_has_the_whole_dataset_read(train):
@@ -249,7 +253,7 @@ LAZY = """
     ],
 )
 def test_dataset_that_holds_no_data_is_judged_by_loading_the_same_indices(train, seed, noise, sampler, outcome):
-    assert train(["data"], **loaded(LAZY.format(seed, noise, sampler))).job.check("data").reason == outcome
+    assert train(["data"], **reshuffled(LAZY.format(seed, noise, sampler))).job.check("data").reason == outcome
 
 
 def test_augmented_stream_that_is_not_sharded_is_no_pass(train):

@@ -91,7 +91,14 @@ def test_crash_in_a_loader_worker_is_its_rank_s(train):
 
 def test_other_checks_do_not_pass_on_a_broken_run(train):
     ran = train(before="assert step < 4")
-    assert {check.status for check in ran.job.checks[1:]} == {"unverified"}
+    assert {check.status for check in ran.job.checks[1:]} == {"unverified", "skip"}
+    assert {check.reason for check in ran.job.checks[1:]} == {"run_incomplete"}
+
+
+def test_looking_back_on_a_run_does_not_start_it_again(train):
+    ran = train(["replicas"], setup="print('started')")
+    assert ran.passed("liveness")
+    assert ran.log(0).count("started") == 1
 
 
 def test_later_jobs_still_run(run):

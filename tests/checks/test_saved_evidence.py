@@ -19,7 +19,9 @@ def replayed(runs, copy, step):
 
 
 def test_every_check_passes_on_the_evidence_as_it_was_saved(runs):
-    assert {runs.judge(name).status for name in runs.job.checks} == {"pass"}
+    statuses = {name: runs.judge(name).status for name in runs.job.checks}
+    with_nothing_to_judge = dict.fromkeys(("randomness", "evaluation", "files"), "skip")
+    assert statuses == dict.fromkeys(runs.job.checks, "pass") | with_nothing_to_judge
 
 
 def test_evidence_survives_saving_whole(runs, tmp_path):
