@@ -28,6 +28,7 @@ class Spawning(Record):
 
     target: str | None = None  # the function that they run, once it is known; other processes are its helpers
     ranks: int | None = None  # how many it starts, where it has said so
+    helpers: list[str] = []  # functions whose processes ended without joining a group
     may_be_helper: bool = False  # all that is known is that it started a process of its own
 
 

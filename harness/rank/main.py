@@ -136,6 +136,8 @@ class _Rank:
         self._prepare_for(program)
         if self._work:
             programs.run_as_started(self._work)
+            if program.spawning and not (self._groups.has_joined or self._observer.has_stepped):
+                starts.notice_helper(self._channel, program.spawning)
         else:
             programs.run_as_main(self._assignment, program)
 

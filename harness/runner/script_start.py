@@ -119,7 +119,7 @@ class ScriptStart:
                 if self._job.nodes > 1 and not self._starts_helpers:  # a parent serves one node
                     self._starts_helpers = obstacle.spawning.may_be_helper
                 elif self._job.nodes == 1:
-                    self._spawning = Spawning(target=obstacle.spawning.target)
+                    self._spawning = Spawning(target=obstacle.spawning.target, helpers=obstacle.spawning.helpers)
             if (self._spawning, self._starts_helpers) in tried:
                 return run
 

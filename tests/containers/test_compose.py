@@ -94,7 +94,7 @@ def test_nvidia_s_entrypoint_runs_first_and_keeps_off_standard_output(client, im
 
 def test_a_missing_package_leads_to_the_recipe_that_adds_it(client, image, tmp_path):
     (tmp_path / "train.py").write_text(script(setup="import greeting"))
-    shutil.copy(ROOT / "examples/own-project/compose.yaml", tmp_path)
+    shutil.copytree(ROOT / "examples/own-project", tmp_path, dirs_exist_ok=True)
     with zipfile.ZipFile(tmp_path / "greeting-1-py3-none-any.whl", "w") as wheel:
         files = {
             "METADATA": "Metadata-Version: 2.1\nName: greeting\nVersion: 1",

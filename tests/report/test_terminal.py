@@ -29,8 +29,9 @@ def show_progress():
     with live_progress() as progress:
         progress.job_started("smoke-2", 1, 2)
         progress.check_started("parity")
-        progress.stepped(7)
         progress.job_finished(job("smoke-2"))
+        progress.run_started("copies")
+        progress.stepped(7)
 
 
 def test_a_failure_gives_the_fault_its_cause_and_a_command(printed):
@@ -85,7 +86,7 @@ def test_progress_on_a_terminal_is_redrawn_in_place(monkeypatch):
         drawn = b""
         while b"END" not in drawn:
             drawn += reader.read(4096)
-    assert b"[1/2] smoke-2  parity  step 7" in drawn
+    assert b"[1/2] smoke-2: parity, run 'copies', step 7" in drawn
     assert drawn.rindex(b"\x1b[?25h") > drawn.rindex(b"\x1b[?25l"), "the cursor comes back"
 
 

@@ -41,7 +41,7 @@ def test_out_replaces_earlier_results_and_keeps_the_users_files(tmp_path):
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_text("mine")
     write(out, job("kept", world_size=1))
-    reports = ["junit.xml", "report.html", "summary.json", "summary.md"]
+    reports = ["junit.xml", "metrics.prom", "report.html", "summary.json", "summary.md"]
     assert tree(out) == sorted([*reports, "kept/rank-0.json", "mine/rank-0.json", "notes.txt", "old/plot.png"])
 
 

@@ -41,6 +41,12 @@ STARTS = {
     "forked by hand": BY_HAND.format("fork"),
     "after a helper": f"mp.Process(target=helper, daemon=True).start()\n{SPAWN}",
     "after a helper that ends": f"mp.Process(target=helper, args=[0]).start()\n{SPAWN}",
+    "long after a helper": f"""
+        (first := mp.get_context("spawn").Process(target=helper, args=[0])).start()
+        first.join()
+        time.sleep(3 * ({COUNT} > 1))
+        {SPAWN}
+    """,
     "one directly": f"{SPAWN} if {COUNT} > 1 else work(0, 1)",
 }
 
@@ -54,7 +60,6 @@ def test_children_get_every_check(spawn, start):
 
 def test_the_parent_runs_once_and_shares_what_it_made(spawn):
     start = f"""
-        print("parent", flush=True)
         queue = mp.get_context("spawn").Queue()
         mp.spawn(work, [{COUNT}, queue], {COUNT})
         assert "RANK" not in os.environ
@@ -62,7 +67,8 @@ def test_the_parent_runs_once_and_shares_what_it_made(spawn):
     """
     ran = spawn(start, ["replicas"], {"world_size": 3, "cuda_on_cpu": "on"}, end="queue.put(rank); print('I am', rank)")
     assert ran.passed("replicas").startswith("4 tensors bitwise equal on 3 ranks")
-    assert "got [0, 1, 2]" in ran.log(0) and "I am 2" in ran.log(2) and "parent" not in ran.log(1)
+    assert [ran.log(rank).count("got [0, 1, 2]") for rank in range(3)] == [1, 0, 0]
+    assert "I am 2" in ran.log(2)
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])

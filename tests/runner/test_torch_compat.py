@@ -12,6 +12,7 @@ from harness import torch_compat
 NAMES = {name: value for name, value in vars(torch_compat).items() if isinstance(value, torch_compat.Private)}
 ABSENT = {
     "nccl_flight_records": not torch.distributed.is_nccl_available(),
+    "nccl_flight_records_with_stacks": not torch.distributed.is_nccl_available(),
     "compiler_config": torch.__version__ < "2.10",
 }
 RENAME = (

@@ -10,7 +10,7 @@ from harness.scenario import limits, load_jobs
 
 WRONG = [
     ("worldsize: 2", "2: worldsize: unknown key; did you mean 'world_size'?"),
-    ("nproc_per_node: 2", "2: nproc_per_node: unknown key; did you mean 'world_size'?"),
+    ("nproc_per_node: 2", "2: nproc_per_node: unknown key; did you mean 'ranks_per_node'?"),
     ("determinism: {cublas_workspace: ':4096:2'}", "2: determinism.cublas_workspace: expected ':4096:8' or"),
     ("steps: 5", "2: steps: unknown key; did you mean 'workload.steps'?"),
     ("workload:\n  seed: 5", "3: workload.seed: unknown key; seed stands at the top level"),

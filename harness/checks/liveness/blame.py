@@ -92,7 +92,7 @@ def _failure_hint(rank: RankEvidence) -> str | None:
     if "ModuleNotFoundError" in said and rank.environment.get("in_harness_image"):
         return (
             "The harness's image has torch, but not your project's packages. Build it on your own image with "
-            "BASE_IMAGE,\nor add your requirements as examples/own-project/compose.yaml does."
+            "BASE_IMAGE,\nor add your requirements as examples/own-project does."
         )
     if "Too many open files" in said:
         return "Raise the limit on open files, for example with `ulimit -n 4096`."

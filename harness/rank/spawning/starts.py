@@ -4,7 +4,7 @@ import functools
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import util
 from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
@@ -65,7 +65,16 @@ def run_target(run: Callable[[], None]) -> None:
         raise
 
 
-def give_up_for_parent(channel: Channel, target: str | None = None, may_be_helper: bool = False) -> NoReturn:
+def notice_helper(channel: Channel, spawning: Spawning) -> None:
+    """For a process that took a rank's place, and has ended without joining a group or training."""
+    started_by = vars(multiprocessing.current_process()).get("_target")
+    if not spawning.target and not _is_torchs(getattr(started_by, "__code__", None)) and (name := current_target()):
+        give_up_for_parent(channel, helpers=[*spawning.helpers, name])
+
+
+def give_up_for_parent(
+    channel: Channel, target: str | None = None, may_be_helper: bool = False, helpers: Sequence[str] = ()
+) -> NoReturn:
     """The runner starts the script again, as a parent."""
     channel.stop(
         Ended(
@@ -74,7 +83,7 @@ def give_up_for_parent(channel: Channel, target: str | None = None, may_be_helpe
             message="the script starts its own training processes in a way that the harness cannot follow",
             hint="Start all ranks from one parent that is no rank itself, in order and on one node. "
             "Or let it run as one rank when RANK is set, as under torchrun.",
-            spawning=Spawning(target=target, may_be_helper=may_be_helper),
+            spawning=Spawning(target=target, may_be_helper=may_be_helper, helpers=list(helpers)),
         )
     )
 
@@ -113,6 +122,8 @@ def _may_be_rank(process: BaseProcess, spawning: Spawning) -> bool:
         return _name_of(function) == spawning.target
     if _is_torchs(getattr(vars(process).get("_target"), "__code__", None)):
         return True
+    if _name_of(function) in spawning.helpers:
+        return False
     code = getattr(function, "__code__", None)
     # A fork that is a rank after all makes itself known when it joins a group.
     return bool(code and is_users(code.co_filename)) and not (process.daemon and is_forked(process))
