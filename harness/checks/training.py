@@ -19,6 +19,7 @@ from harness.evidence.spec import RunSpec, Setting, Training
 from harness.evidence.training import Gradients, Layout, TensorInfo, Weights
 from harness.scenario import fill_placeholders
 from harness.scenario.job import BuiltIn, Job, Workload
+from harness.scenario.placeholders import for_one_process
 from harness.workloads import shapes
 
 MAIN = "training"
@@ -59,7 +60,7 @@ def training(
         program = Training(
             script=str(workload.script) if workload.script else None,
             module=workload.module,
-            args=args,
+            args=for_one_process(args, job.world_size) if world_size == 1 else args,
             steps=workload.steps,
             preseed=workload.preseed,
             model_group_size=parts,

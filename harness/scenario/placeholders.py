@@ -11,6 +11,10 @@ _NAMES = ("seed", "world_size", "global_batch", "per_rank_batch", "steps")
 _LATER = "checkpoint"  # filled in on the node, where the path is known
 # `${name}` is the interpolation of Hydra and shells, and so the script's own.
 _BRACED = re.compile(r"(?<!\$)\{(?:\{(?P<escaped>[\w -]{1,40})\}|(?P<name>[\w -]{1,40}))\}")
+_DEGREE = re.compile(
+    r"tp|pp|(tp|pp|cp|ep|sp|dp)_(size|degree)"
+    r"|(tensor|pipeline|context|sequence|expert|model|data)(_model)?_parallel(ism)?(_shard|_replicate)?(_size|_degree)?"
+)
 
 
 def fill_placeholders(
@@ -38,6 +42,18 @@ def fill_placeholders(
         return str(global_batch if name == "global_batch" else per_rank_batch(global_batch, data_parallel_size))
 
     return [_BRACED.sub(fill, argument) for argument in args]
+
+
+def for_one_process(args: Sequence[str], world_size: int) -> list[str]:
+    """With each degree of parallelism set to 1, since one process could meet no other."""
+    changed = list(args)
+    for index, argument in enumerate(args):
+        option, equals, value = argument.rpartition("=")
+        name = option if equals else args[index - 1] if index and args[index - 1].startswith("-") else ""
+        is_degree = _DEGREE.fullmatch(name.rpartition(".")[2].lstrip("-+").replace("-", "_").lower())
+        if is_degree and value.isdecimal() and int(value) > 1 and world_size % int(value) == 0:
+            changed[index] = f"{option}{equals}1"
+    return changed
 
 
 def per_rank_batch(global_batch: int, data_parallel_size: int) -> int:

@@ -144,3 +144,9 @@ def test_clipping_a_large_sharded_gradient_rounds_its_norm_otherwise(train, fact
         "update": f"nn.utils.clip_grad_norm_(model.parameters(), 0.01 * {factor} ** (world - 1))\noptimizer.step()",
     }
     assert train(["parity"], epochs=1, **parts).job.check("parity").status == status
+
+
+def test_one_process_gets_a_degree_of_parallelism_of_1(train):
+    setup = "assert sys.argv[1:] == ['--a.tensor_parallel_degree', str(world), f'pp_size={world}', '--epochs', '2']"
+    workload = {"script": "train.py", "args": "--a.tensor_parallel_degree 2 pp_size=2 --epochs 2"}
+    assert train(["parity"], {"workload": workload}, setup=setup).passed("parity")

@@ -15,6 +15,14 @@ from harness.evidence.training import Gradients, Samples
 def cause(trial: Trial, step: Measured) -> str:
     if not math.isfinite(step.error):
         return "It is not finite on the ranks, but is in one process. `finite` says where it arises."
+    if trial.recording.has_stages:
+        scaled = f"It is {_times(step.scale)} the reference. " if step.scale else ""
+        return (
+            f"{scaled}A pipeline schedule runs the backward pass on what its loss_fn returns.\n"
+            "Divide the loss there, as one process does, and set the schedule's scale_grads to match."
+            if scaled
+            else "Do the stages together compute the whole model, and are weights that two stages share kept in step?"
+        )
     sharded = any(info.sharded for info in tensors_of(trial.ranks.ranks[0]).values())
     norms = [own[Gradients].norms.get(step.tensor or "", 0.0) for own in step.ranks.values()]
     if not sharded and not all(math.isclose(norm, norms[0], rel_tol=1e-4) for norm in norms):
