@@ -7,7 +7,7 @@ name: acceptance-hardware
 world_size: auto
 backend: auto
 seed: 42
-checks: [compute, links, hosts]  # hosts comes last, and so sees the GPUs while they are warm
+checks: [compute, hosts, links]  # hosts follows compute, and so sees the GPUs while they are warm
 ---
 # The backend and the library, with no model.
 name: acceptance-backend

@@ -11,7 +11,7 @@ from pydantic import Field
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, concluded, probe, require_complete, skipped, unverified
 from harness.checks.training import group_ranks_by, minority
-from harness.evidence.run import RankEvidence
+from harness.evidence.run import RankEvidence, Run
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import OneOrMany, Options
@@ -51,9 +51,10 @@ def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
     nodes = [
         Node(run.ranks[first.rank : first.rank + per_node], first.observations[0]) for first in run.ranks[::per_node]
     ]
-    machines = list({node.host: node for node in reversed(nodes)}.values())[::-1]  # local nodes share one
+    # Local nodes share one machine. Cloned images may share a name, and nothing else.
+    machines = list({repr([node.host, node.facts["gpus"], node.facts["ports"]]): node for node in nodes}.values())
     findings = [finding for node in machines for gpu in node.facts["gpus"] for finding in _of_gpu(node, gpu)]
-    findings += [*_ports_down(machines, options), *_differences(nodes, options)]
+    findings += [*_ports_down(machines, options), *_differences(nodes, options), *_without_rank(job, run, machines)]
     gpus, ports = (sum(len(node.facts[key]) for node in machines) for key in ("gpus", "ports"))
     if not any(finding.severity == "error" for finding in findings):
         if doubt := _unseen_gpus(job, runs, machines):
@@ -61,9 +62,11 @@ def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
             return doubt
         if len(nodes) == 1 and not (gpus or ports):
             return skipped("nothing_to_judge", "the only node has no NVIDIA GPU and no InfiniBand port")
+    unread = sum(gpu.get("ecc_errors") is None for node in machines for gpu in node.facts["gpus"])
     parts = [
         f"{len(nodes):,} nodes were compared in software and settings" * (len(nodes) > 1),
         f"NVML reports no error on {wording.count(gpus, 'GPU')}" if gpus else "NVML shows no GPU",
+        f"the ECC counters of {unread:,} of them could not be read" * bool(unread),
         f"{wording.count(ports, 'InfiniBand or RoCE port')} examined" * bool(ports),
     ]
     return concluded(
@@ -82,6 +85,20 @@ def _unseen_gpus(job: Job, runs: Runs, nodes: Sequence[Node]) -> Judgement | Non
             hint = "Run `harness doctor` on every node. To test only the CPUs, add --set backend=gloo."
             return unverified("gpus_unused", message, hint)
     return None
+
+
+def _without_rank(job: Job, run: Run, nodes: Sequence[Node]) -> Iterator[Finding]:
+    """`world_size: auto` counts the GPUs that torch sees, and NVML sees those that are hidden from it too."""
+    used = {rank.environment.get("gpu_uuid") for rank in run.ranks} - {None}
+    for node in nodes if used and job.is_auto_sized and not job.ranks_per_node else ():
+        if unused := [gpu["index"] for gpu in node.facts["gpus"] if gpu.get("uuid") not in used]:
+            yield Finding(
+                code="gpus_without_rank",
+                severity="warning",
+                message=f"{wording.numbered('GPU', unused, 16)} of {node.host} had no rank, and went untested",
+                host=node.host,
+                hint="Does CUDA_VISIBLE_DEVICES hide them?",
+            )
 
 
 def _of_gpu(node: Node, gpu: dict[str, Any]) -> Iterator[Finding]:

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from harness import wording
 from harness.checks import short_run
 from harness.checks.base import Definition, Judgement, Runs, concluded, records, unreached
-from harness.checks.training import observe, require_training, tensors_of, training, unused_tensors
+from harness.checks.training import data_ranks, observe, require_training, tensors_of, training, unused_tensors
 from harness.errors import Unverified
 from harness.evidence.instruments import PoisonBackward, RecordUpdates
 from harness.evidence.replay import LossTerm
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
-from harness.evidence.training import Gradients, LossWeights, Step, Updates, Weights
+from harness.evidence.training import Gradients, Layout, LossWeights, Step, Updates, Weights
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
@@ -38,6 +38,7 @@ def judge(job: Job, options: UpdatesOptions, runs: Runs) -> Judgement:
         if found := _on_ranks([(rank.rank, next(_left_in_eval_mode(rank), None)) for rank in one.ranks]):
             findings.append(found[0].model_copy(update={"message": short_run.prefix(one) + found[0].message}))
             break
+    findings += [finding for one in short_run.both_runs(job, runs) for finding in _plateau_on_own_metric(one)][:1]
     if not any(finding.severity == "error" for finding in findings):
         try:
             require_training(observe(runs, runs.main))
@@ -214,6 +215,27 @@ def _left_in_eval_mode(rank: RankEvidence) -> Iterator[Finding]:
                     "Dropout is then off, and BatchNorm's statistics stand still. Call model.train() after evaluating."
                 ),
             )
+
+
+def _plateau_on_own_metric(run: Run) -> Iterator[Finding]:
+    """The replicas would part only at a plateau, which may be many epochs away."""
+    ranks = [rank for rank in data_ranks(run) if rank.steps and rank[Layout].ddp]
+    for steps in zip(*(rank.steps for rank in ranks), strict=False):
+        for location, first in steps[0][Updates].plateau_metrics.items():
+            for rank, step in zip(ranks, steps, strict=True):
+                own = step[Updates].plateau_metrics.get(location, first)
+                if math.isfinite(first) and not math.isclose(own, first, rel_tol=_UNEQUAL - 1):
+                    yield Finding(
+                        code="scheduler_on_own_metric",
+                        message=f"{short_run.prefix(run)}before step {step.number}, ReduceLROnPlateau is given "
+                        f"{first:.4g} on rank {ranks[0].rank} and {own:.4g} on rank {rank.rank}, so they can lower "
+                        "their learning rates at different times",
+                        ranks=[ranks[0].rank, rank.rank],
+                        step=step.number,
+                        location=location or None,
+                        hint="All-reduce the metric before you pass it to the scheduler.",
+                    )
+                    return
 
 
 def _rounded_away(rank: RankEvidence) -> Iterator[Finding]:

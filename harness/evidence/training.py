@@ -243,6 +243,7 @@ class Updates(Kind):
     never_cleared: bool = False  # the gradients of this optimizer's last step were still there
     clipped_while_scaled: tuple[str, float] | None = None  # the line, and the loss scale
     in_eval_mode: str | None = None  # the line of the evaluation that left the model so
+    plateau_metrics: dict[str, float] = {}  # what ReduceLROnPlateau was given since the last step, by line
     passes: list[LossWeights] = []  # only where there are several
 
 

@@ -29,7 +29,11 @@ def rerun_command(job: Job, check_name: str, further: Sequence[str] = ()) -> str
     # `liveness` has no run of its own: it watches those of the other checks.
     checks = asked.checks if check_name == ALWAYS else (check_name,)
     options = ["--checks", ",".join(checks)] if checks else []
-    options += [*asked.options, *["--strict"] * asked.strict]
+    given = list(asked.options)
+    if "--backend" in given and any(word.startswith("backend=") for word in further):
+        at = given.index("--backend")
+        del given[at : at + 2]
+    options += [*given, *["--strict"] * asked.strict]
     options += [word for entry in asked.accept for word in ("--accept", entry)]
     for override in asked.overrides:
         if not checks or read_override(override).check in (None, ALWAYS, *checks):

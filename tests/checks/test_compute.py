@@ -94,16 +94,15 @@ def test_a_slow_device_counts_only_if_a_second_run_confirms_it(run, runs, status
     assert [(finding.code, finding.rank) for finding in check.findings] == [("slow_device", 1)] * (status == "fail")
 
 
-def test_a_device_that_supports_nothing_is_no_pass(run):
-    plant = """
+@pytest.mark.parametrize(("where", "outcome"), [("True", ("unverified", "no_cases")), ("rank", ("fail", "refused"))])
+def test_an_operation_that_is_refused_is_no_pass(run, where, outcome):
+    plant = f"""
         import torch
         def lacking(*args, **kwargs): raise RuntimeError("not implemented for 'Half'")
-        if rank: torch.amax = lacking
+        if {where}: torch.amax = lacking
     """
-    assert (
-        run({"checks": [{"compute": {"operations": "amax", "size": 32}}]}, plant=plant).unverified("compute")
-        == "no_cases"
-    )
+    check = run({"checks": [{"compute": {"operations": "amax", "size": 32}}]}, plant=plant).job.check("compute")
+    assert (check.status, check.reason) == outcome
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])

@@ -82,6 +82,13 @@ def test_gpus_that_torch_cannot_use_are_not_accepted(two_hosts):
     assert two_hosts(world_size="auto", ranks_per_node=1, backend="auto").unverified("hosts") == "gpus_unused"
 
 
+def test_gpus_that_are_hidden_from_torch_are_named(two_hosts):
+    seen = "from harness.rank import environment; real = environment.describe\n"
+    seen += "environment.describe = lambda device: real(device) | {'gpu_uuid': f'GPU-{rank}-0'}; describe_again()"
+    ran = two_hosts(on_all=seen, world_size="auto", backend="gloo")
+    assert "GPU 1 of gpu00 had no rank" in ran.job.check("hosts").warnings[0].message
+
+
 def test_one_plain_machine_has_nothing_to_judge(run):
     plant = """
         import pathlib, sys

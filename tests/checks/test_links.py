@@ -39,6 +39,12 @@ def test_a_slow_link_is_named(run):
     assert ran.ranks[3].checks[1].series["slow"] == [False, True, False]
 
 
+def test_slow_links_on_every_rank_are_no_topology_on_gloo(run):
+    faults = [{"kind": "slow_link", "rank": rank, "peer": rank + 1, "seconds": 0.05} for rank in (0, 2)]
+    findings = run({"world_size": 4, "checks": ["links"], "faults": faults}).job.check("links").findings
+    assert sorted((one.code, one.ranks) for one in findings) == [("slow_link", [0, 1]), ("slow_link", [2, 3])]
+
+
 def test_a_floor_judges_the_only_link(run):
     assert run({"checks": [{"links": {"min_gb_per_sec": 1e6}}]}).finding("links").code == "below_floor"
 

@@ -132,3 +132,10 @@ def test_no_fault(train, parts):
     ran = train(["updates"], **parts)
     ran.passed("updates")
     assert not ran.job.check("updates").findings
+
+
+@pytest.mark.parametrize(("reduction", "reason"), [("", "scheduler_on_own_metric"), ("dist.all_reduce(metric)", None)])
+def test_a_plateau_scheduler_must_get_the_same_metric_on_every_rank(train, reduction, reason):
+    setup = "scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)"
+    after = f"metric = loss.detach().clone()\n{reduction}\nscheduler.step(metrics=metric)"
+    assert train(["updates"], setup=setup, after=after).job.check("updates").reason == reason

@@ -29,7 +29,7 @@ def findings(run: Run) -> list[Finding]:
         everyone = {"rank": None, "ranks": [rank.rank for rank in run.ranks], "message": message, "hint": _ALL_HINT}
         return [own[0].model_copy(update=everyone)]
     named = {finding.rank for finding in own}
-    for finding in _outvoted(run):
+    for finding in (*_outvoted(run), *_refused(run)):
         if not named & set(finding.ranks or ()):
             own.append(finding)
             named.update(finding.ranks or ())
@@ -70,6 +70,19 @@ def _outvoted(run: Run) -> Iterator[Finding]:
                 yield tied.model_copy(
                     update={"hint": "Which is wrong cannot be told. Run a third like device with them."}
                 )
+
+
+def _refused(run: Run) -> Iterator[Finding]:
+    def case(report: Report) -> tuple[object, ...]:
+        return report["operation"], report["dtype"], report["model"]
+
+    supported = {case(report) for rank in run.ranks for report in reports(rank, "digest")}
+    for rank in run.ranks:
+        for report in reports(rank, "unsupported"):
+            if case(report) in supported:
+                what = f"{report['operation']} in {report['dtype']}"
+                message = f"rank {rank.rank} refuses {what}, which like devices run: {report['error']}"
+                yield _finding("refused", message, [rank.rank], report)
 
 
 def _difference(report: Report, against: str) -> str:

@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ByteSize, Field
@@ -20,7 +21,7 @@ from harness.checks.base import (
     unverified,
 )
 from harness.checks.links import blame
-from harness.checks.links.speed import Direction, Rule, confirmed, directions, pairs_to_confirm, suspects
+from harness.checks.links.speed import RULES, Direction, confirmed, directions, pairs_to_confirm, suspects
 from harness.checks.timing import duration, figure
 from harness.evidence import pairs
 from harness.evidence.run import Run
@@ -29,7 +30,6 @@ from harness.scenario.options import Options
 
 _PROBE = "harness.rank.probes.links:probe"
 _SIZES = {"gloo": 2 << 20, "nccl": 256 << 20}
-_SLOW_RATIOS = {"gloo": 3.0, "nccl": 1.5}
 _AT_FIRST, _TO_CONFIRM = {"pings": 6, "transfers": 2}, {"pings": 15, "transfers": 7}
 
 
@@ -57,7 +57,7 @@ def judge(job: Job, options: LinksOptions, runs: Runs) -> Judgement:
     if len(measured) != 2 * planned or sum(len(rank.observations) for rank in run.ranks) != 4 * planned:
         return unverified("missing_cases", f"the ranks did not report all {wording.count(planned, 'link')}")
 
-    rule = Rule(options.slow_ratio or _SLOW_RATIOS[backend], options.min_gb_per_sec or 0)
+    rule = replace(RULES[backend], ratio=options.slow_ratio or RULES[backend].ratio, floor=options.min_gb_per_sec or 0)
     slow, remark = [], ""
     if doubted := suspects(measured, rule):
         chosen = {"pairs": pairs_to_confirm(measured, doubted)}

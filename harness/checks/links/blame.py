@@ -12,7 +12,7 @@ from harness.results.verdict import Finding
 
 _MOST_FINDINGS = 16
 _HINTS = {
-    WITHIN: "Look at NVLink and PCIe there, with `nvidia-smi nvlink --status` and `nvidia-smi topo -m`.",
+    WITHIN: "Between GPUs, look at NVLink and PCIe, with `nvidia-smi nvlink --status` and `nvidia-smi topo -m`.",
     BETWEEN: "Look at the network cards, cables and switch ports on the way, with `ibstat` or `ethtool`.",
 }
 
@@ -69,11 +69,11 @@ def _of_kind(run: Run, links: set[Pair], slow: list[Slow]) -> Iterator[Finding]:
     if not slow:
         return
     kind, slow_links = slow[0].direction.kind, Counter(rank for one in slow for rank in one.pair)
-    if (
-        kind == WITHIN
-        and len(set(slow_links.values())) == 1
-        and slow_links.keys() == {r for pair in links for r in pair}
-    ):
+    is_symmetric = len(set(slow_links.values())) == 1 and slow_links.keys() == {rank for pair in links for rank in pair}
+    is_plausible = all(
+        one.direction.transfer.best < one.rule.most_by_topology * one.transfer and not one.is_in_latency for one in slow
+    )
+    if kind == WITHIN and is_symmetric and is_plausible:
         message = (
             f"every rank has {wording.count(slow_links[slow[0].pair[0]], 'slower link')} {kind}: {_figures(slow[0])}"
         )
@@ -100,19 +100,27 @@ def _of_kind(run: Run, links: set[Pair], slow: list[Slow]) -> Iterator[Finding]:
 
 def _figures(slow: Slow) -> str:
     own = slow.direction
-    return (
-        f"{figure(own.rate)} GB/s and {duration(own.latency.best)} from rank {own.sender} to rank {own.receiver},"
-        f" against {figure(own.size / slow.transfer / 1e9)} GB/s and {duration(slow.latency)} for others {own.kind}"
-    )
+    if slow.is_in_latency:
+        measured, usual = f"a latency of {duration(own.latency.best)}", duration(slow.latency)
+    else:
+        measured, usual = f"{figure(own.rate)} GB/s", f"{figure(own.size / slow.transfer / 1e9)} GB/s"
+    return f"{measured} from rank {own.sender} to rank {own.receiver}, against {usual} for others {own.kind}"
 
 
 def _finding(code: str, message: str, slow: Slow, ranks: list[int]) -> Finding:
+    own = slow.direction
+    if code == "below_floor":
+        expected, actual = slow.rule.floor, own.rate
+    elif slow.is_in_latency:
+        expected, actual = slow.latency, own.latency.best
+    else:
+        expected, actual = own.size / slow.transfer / 1e9, own.rate
     return Finding(
         code=code,
         message=message,
         rank=ranks[0] if len(ranks) == 1 else None,
         ranks=ranks,
-        expected=slow.rule.floor if code == "below_floor" else slow.direction.size / slow.transfer / 1e9,
-        actual=slow.direction.rate,
+        expected=expected,
+        actual=actual,
         hint=_HINTS[slow.direction.kind],
     )

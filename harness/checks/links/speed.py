@@ -44,8 +44,17 @@ class Direction:
 
 @dataclass(frozen=True)
 class Rule:
+    """A slow link takes `ratio` times as long as its kind, and more than the margins longer."""
+
     ratio: float
-    floor: float
+    latency_margin: float
+    transfer_margin: float
+    most_by_topology: float  # the ratio that sound links within one node can have
+    floor: float = 0
+
+
+# gloo's threads wait for a core, for a few milliseconds at a time. NVLink is up to 30 times as fast as PCIe.
+RULES = {"gloo": Rule(3.0, 2e-3, 6e-3, 1), "nccl": Rule(1.5, 1e-4, 0, 40)}
 
 
 @dataclass(frozen=True)
@@ -64,10 +73,21 @@ class Slow:
     @property
     def excess(self) -> float:
         """Above 1 if it is slower than its kind."""
-        own, ratio = self.direction, self.rule.ratio
-        return max(
-            own.transfer.best / self.transfer / ratio, own.latency.best / self.latency / max(ratio, _LATENCY_RATIO)
-        )
+        return max(self._latency_excess, self._transfer_excess)
+
+    @property
+    def is_in_latency(self) -> bool:
+        return self._latency_excess > self._transfer_excess
+
+    @property
+    def _latency_excess(self) -> float:
+        limit = max(self.latency * max(self.rule.ratio, _LATENCY_RATIO), self.latency + self.rule.latency_margin)
+        return self.direction.latency.best / limit
+
+    @property
+    def _transfer_excess(self) -> float:
+        limit = max(self.transfer * self.rule.ratio, self.transfer + self.rule.transfer_margin)
+        return self.direction.transfer.best / limit
 
     @property
     def breaks_rule(self) -> bool:

@@ -84,8 +84,10 @@ class _DeviceMapper(TorchFunctionMode):
     def mapped(self, device: Any) -> Any:
         if type(device) is int:
             return device % self._gpus if device > 0 else device
-        if isinstance(device, list):
+        if isinstance(device, list | tuple):
             return list(map(self.mapped, device))
+        if isinstance(device, dict):  # torch.load's map_location
+            return {saved: str(self.mapped(wanted)) for saved, wanted in device.items()}
         if isinstance(device, str | torch.device) and str(device).startswith("cuda:"):
             return torch.device("cuda", int(str(device).removeprefix("cuda:")) % self._gpus)
         return device

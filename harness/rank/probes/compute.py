@@ -21,7 +21,7 @@ from harness.rank.probes.operations import Builder, Operation
 
 Reports = Iterator[dict[str, Any]]
 
-_UNSUPPORTED = re.compile(r"not implemented|not.supported|No available kernel", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"not implemented for|CUBLAS_STATUS_NOT_SUPPORTED|No available kernel")
 _PATTERNS = (0x5555555555555555, ~0x5555555555555555, 0, -1)  # each bit is both set and clear, beside both
 _BLOCK = 1 << 25  # words
 _SHARE_OF_FREE_MEMORY, _MEMORY_ON_CPU = 0.8, 16 << 20
@@ -57,7 +57,7 @@ def _run_case(context: Context, operation: Operation, source: np.random.Generato
     except RuntimeError as error:
         if not _UNSUPPORTED.search(str(error)):
             raise
-        yield {"kind": "unsupported"}
+        yield {"kind": "unsupported", "error": str(error).partition("\n")[0], "model": _model(context)}
     yield from _differences_from_majority(context, result, digest)
 
 

@@ -50,13 +50,15 @@ def _from_nvml() -> dict[str, Any]:
 def _gpu(nvml: Any, index: int) -> dict[str, Any]:
     def asked(question: Callable[..., Any], *arguments: Any) -> Any:
         """None for what this card, or this user, cannot tell."""
-        with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_NoPermission, nvml.NVMLError_FunctionNotFound):
+        try:
             return question(*arguments)
+        except nvml.NVMLError as error:
+            if error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
+                raise
         return None
 
     try:
-        if (handle := asked(nvml.nvmlDeviceGetHandleByIndex, index)) is None:
-            return {"index": index}
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
         reasons = asked(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
         throttles = {
             "a hardware slowdown": nvml.nvmlClocksThrottleReasonHwSlowdown,
@@ -74,6 +76,8 @@ def _gpu(nvml: Any, index: int) -> dict[str, Any]:
             "throttled_by": [name for name, bit in throttles.items() if reasons & bit],
             "is_hot": bool(reasons & nvml.nvmlClocksThrottleReasonSwThermalSlowdown),
         }
+    except nvml.NVMLError_NoPermission:
+        return {"index": index}
     except nvml.NVMLError as error:
         return {"index": index, "lost": str(error)}
 

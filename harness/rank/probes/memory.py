@@ -29,7 +29,7 @@ def require_room(context: Context, largest_buffer: int, copies: int) -> None:
             "not_enough_memory",
             f"tensors of {wording.size(largest_buffer)} on {wording.count(ranks, 'rank')} need about "
             f"{wording.size(needed)} of memory, and {place} has {wording.size(room)} free",
-            "Give this check smaller `sizes`, or run fewer ranks on a node.",
+            "Give this check smaller `sizes` (or `size` and `memory`), or run fewer ranks on a node.",
         )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from harness import torch_compat
 from harness.evidence.instruments import RecordUpdates
@@ -34,6 +35,7 @@ class UpdateRecorder(Listener[RecordUpdates]):
         self._record = Updates()
         self._clearing, self._scaling, self._modes = _Clearing(), _Scaling(), _Modes()
         self._samples: int | None = None
+        wrap(ReduceLROnPlateau, "step", self._note_plateau_metric)
 
     def before_forward(self, forward: Forward, model: nn.Module, call: Call) -> None:
         if forward.has_parameters:
@@ -86,6 +88,11 @@ class UpdateRecorder(Listener[RecordUpdates]):
         record, self._record = self._record, Updates()
         record.passes = record.passes if len(record.passes) > 1 else []
         yield record
+
+    def _note_plateau_metric(self, step: Function, scheduler: Any, /, metrics: Any, *args: Any, **kwargs: Any) -> None:
+        step(scheduler, metrics, *args, **kwargs)
+        value = metrics.detach() if isinstance(metrics, Tensor) else metrics
+        self._record.plateau_metrics.setdefault(self._location(), float(value))
 
     def _location(self) -> str:
         return users_location(self.observer.assignment.locator) or ""
