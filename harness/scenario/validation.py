@@ -88,7 +88,10 @@ def _explain(details: "ErrorDetails", place: KeyPath, coercion: Coercion) -> str
             return f"expected {words} {context[bound]:,.12g}, got {got}"
     if kind.endswith(("_type", "_parsing", "_from_float", "_number")) and (noun := _EXPECTED.get(kind.split("_")[0])):
         is_flat_list = "," in node.text and kind.startswith(("int", "float"))
-        return f"expected {noun}, got {got}" + ("; use no comma in a number, and [a, b] for a list" * is_flat_list)
+        remedy = "; `auto` gives each GPU a rank" * (place[:1] == ("world_size",) and node.text[:1].isalpha())
+        return f"expected {noun}, got {got}" + (
+            "; use no comma in a number, and [a, b] for a list" * is_flat_list or remedy
+        )
     return f"{details['msg'][:1].lower()}{details['msg'][1:]}, got {got}"
 
 
