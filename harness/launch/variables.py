@@ -77,9 +77,8 @@ def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, por
         sizes |= {"TASKS_PER_NODE": f"{per_node}(x{nodes})" if nodes > 1 else per_node, "JOB_NUM_NODES": nodes}
         defaults |= {f"SLURM_{name}": value for name, value in (place | sizes).items()}
     merged = {**defaults, **setting.env, **torchrun, "HARNESS_SEED": setting.seed}
-    if (
-        spec.spawning and setting.device == "cuda" and not setting.shared_gpus
-    ):  # such a script starts a rank for each GPU that it sees
+    # Such a script starts a rank for each GPU that it sees.
+    if spec.spawning and setting.device == "cuda" and not setting.shared_gpus:
         merged["CUDA_VISIBLE_DEVICES"] = gpus_of_local_node(setting, 0, per_node)
     return {name: str(value) for name, value in merged.items()}
 

@@ -15,6 +15,11 @@ class Context:
     seed: int
     folder: Path  # the scenario's
 
+    @property
+    def device_for_messages(self) -> torch.device:
+        """gloo sends no CUDA tensors between two ranks."""
+        return self.device if self.backend == "nccl" else torch.device("cpu")
+
     def synchronize(self) -> None:
         """Call before reading a clock: CUDA work is asynchronous."""
         if self.device.type == "cuda":

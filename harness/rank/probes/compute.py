@@ -1,5 +1,6 @@
 """Runs the operations of `compute` on this rank's device, fills its memory with patterns, and times it."""
 
+import functools
 import re
 import time
 from collections import Counter, deque
@@ -63,7 +64,7 @@ def _run_case(context: Context, operation: Operation, source: np.random.Generato
 
 def _differences_from_majority(context: Context, result: Tensor, digest: int) -> Reports:
     """The judge holds the vote. This only finds the element, for which a rank needs the others' result."""
-    device = context.device if context.backend == "nccl" else torch.device("cpu")
+    device = context.device_for_messages
     own = torch.tensor([_model(context), digest], device=device)
     gathered = [torch.empty_like(own) for _ in range(context.world_size)]
     dist.all_gather(gathered, own)
@@ -76,6 +77,7 @@ def _differences_from_majority(context: Context, result: Tensor, digest: int) ->
                 yield {"kind": "differs", **difference}
 
 
+@functools.cache
 def _model(context: Context) -> int:
     """Equal where the same kernels run in the same way, so that their results must agree in every bit."""
     described = environment.describe(context.device)

@@ -13,7 +13,6 @@ from harness.rank.context import Context
 
 INFINIBAND = Path("/sys/class/infiniband")
 _SETTINGS = {
-    "cuda": "CUDA",
     "cudnn": "cuDNN",
     "nccl": "NCCL",
     "python": "Python",
@@ -27,7 +26,7 @@ def probe(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]
     if os.environ["LOCAL_RANK"] != "0":
         return
     described = environment.describe(context.device)
-    settings = {name: described.get(key) for key, name in _SETTINGS.items()} | {"CUDA": torch.version.cuda}
+    settings = {"CUDA": torch.version.cuda} | {name: described.get(key) for key, name in _SETTINGS.items()}
     settings |= {
         name: value for name, value in os.environ.items() if name.startswith("NCCL_") and name not in _OF_ONE_HOST
     }

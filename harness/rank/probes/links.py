@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,9 +11,7 @@ from torch import Tensor
 from harness.evidence import pairs
 from harness.rank.context import Context
 from harness.rank.probes import memory
-from harness.rank.probes.compute import first_difference
-
-Reports = Iterator[dict[str, Any]]
+from harness.rank.probes.compute import Reports, first_difference
 
 _ODD = 0x2545F4914F6CDD1D  # its multiples use every bit
 
@@ -37,7 +34,7 @@ class _Link:
 
     def __init__(self, context: Context, peer: int, options: dict[str, Any]) -> None:
         self._context, self._peer, self._options = context, peer, options
-        self._device = context.device if context.backend == "nccl" else torch.device("cpu")  # gloo sends no others
+        self._device = context.device_for_messages
         self._signal = torch.zeros(1, dtype=torch.int64, device=self._device)
 
     def send(self) -> Reports:

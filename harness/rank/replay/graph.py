@@ -186,9 +186,8 @@ def _saved(node: Node, name: torch_compat.Private) -> float | None:
         value = name.of(node)
     except RuntimeError:
         return None
-    if (
-        type(value) is Tensor and not value.dim()
-    ):  # may wrap a Python number, on which a dispatch mode allows no operator
+    # It may wrap a Python number, on which a dispatch mode allows no operator.
+    if type(value) is Tensor and not value.dim():
         value = value.tolist()
     return abs(complex(tensors.local(value) if isinstance(value, Tensor) else value))
 
