@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 __all__ = ["main"]
 
+_HARNESS_FAILED = 4
 _INTERRUPTED = 130
 
 
@@ -17,33 +18,36 @@ def main(arguments: "Sequence[str] | None" = None) -> int:
     except KeyboardInterrupt:
         print("harness: interrupted", file=sys.stderr)
         return _INTERRUPTED
+    except Exception as error:  # `complain` itself failed, as when a dependency does not import
+        print(f"error: the harness cannot start; reinstall it. The cause was {error!r}", file=sys.stderr)
+        return _HARNESS_FAILED
 
 
 def _main(arguments: "Sequence[str]") -> int:
     import traceback
 
-    from harness.cli.streams import complain, guarded_streams
+    from harness.cli.streams import complain
     from harness.errors import HarnessError, Interrupted, Unverified
 
-    with guarded_streams():
-        try:
-            from harness.cli.app import dispatch
+    try:
+        from harness.cli.app import dispatch
 
-            code = dispatch(arguments)
-            sys.stdout.flush()
-            return code
-        except Unverified as error:
-            complain("\n".join(filter(None, [error.message, error.hint])), "unverified")
-            return error.exit_code
-        except HarnessError as error:
-            complain(str(error))
-            return error.exit_code
-        except Interrupted as interruption:
-            complain("interrupted", "harness")
-            return interruption.exit_code
-        except Exception as error:
-            # Python and pydantic wrap an interruption that strikes while a class is being built.
-            if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt) or "KeyboardInterrupt" in str(error):
-                raise KeyboardInterrupt from None
-            complain(f"the harness itself failed, which says nothing about your set-up:\n{traceback.format_exc()}")
-            return HarnessError.exit_code
+        return dispatch(arguments)
+    except Unverified as error:
+        complain("\n".join(filter(None, [error.message, error.hint])), "unverified")
+        return error.exit_code
+    except HarnessError as error:
+        complain(str(error))
+        return error.exit_code
+    except Interrupted as interruption:
+        complain("interrupted", "harness")
+        return interruption.exit_code
+    except Exception as error:
+        # Python and pydantic wrap an interruption that strikes while a class is being built.
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt) or "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        complain(
+            "the harness itself failed, which says nothing about your script or machine. "
+            f"Please report it with this traceback:\n{traceback.format_exc()}"
+        )
+        return _HARNESS_FAILED

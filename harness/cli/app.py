@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from harness.cli.streams import show
 from harness.errors import UsageError
 
 app = typer.Typer(
@@ -16,55 +17,80 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    epilog="Exit codes: 0 passed, 1 a check failed, 2 wrong scenario or command line, 3 not verified, "
-    "4 the harness failed, 130 or 143 interrupted.",
+    epilog=(
+        "Exit codes: 0 passed, 1 a check failed, 2 the scenario or command line is wrong, "
+        "3 something could not be verified, 4 the harness itself failed, 130 or 143 interrupted."
+    ),
 )
 
 
-class Launcher(str, Enum):
+class LauncherName(str, Enum):
     local = "local"
     docker = "docker"
 
 
-class Backend(str, Enum):
+class BackendName(str, Enum):
     gloo = "gloo"
     nccl = "nccl"
     auto = "auto"
 
 
-class Switch(str, Enum):
+class CudaOnCpuChoice(str, Enum):
     auto = "auto"
     on = "on"
     off = "off"
 
 
-class Schema(str, Enum):
+class SchemaName(str, Enum):
     scenario = "scenario"
     summary = "summary"
     rank = "rank"
 
 
-Scenarios = Annotated[list[str], Argument(metavar="SCENARIO", help="Scenario files, or folders of them.")]
-Out = Annotated[
-    Path | None, Option("--out", metavar="DIR", help="Where results go. Default: a new folder under results/.")
+ScenariosArgument = Annotated[list[str], Argument(metavar="SCENARIO", help="Scenario files, or folders of them.")]
+OutOption = Annotated[
+    Path | None, Option("--out", metavar="DIR", help="The folder for the results. Default: a new one under results/.")
 ]
-Overrides = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Set a scenario key: dotted key, YAML value. May be repeated."),
-]
-Jobs = Annotated[list[str] | None, Option("--job", metavar="NAME", help="Only this job. May be repeated.")]
-Checks = Annotated[list[str] | None, Option("--checks", metavar="A,B", help="Only these checks, and liveness.")]
-Baseline = Annotated[Path | None, Option("--baseline", metavar="DIR", help="Earlier results to compare with.")]
-CudaOnCpu = Annotated[
-    Switch | None,
-    Option(case_sensitive=False, help="Whether the CPU stands in for CUDA. Default: auto, if the script needs it."),
-]
-Duration = Annotated[str | None, Option(metavar="T", help="Repeat the checks for this long, as in 8h.")]
-Strict = Annotated[bool, Option("--strict", help="Let warnings fail.")]
-Accept = Annotated[
+OverridesOption = Annotated[
     list[str] | None,
     Option(
-        "--accept", metavar="CHECK:CODE", help="This finding, or reason for unverified, is intended. May be repeated."
+        "--set", metavar="KEY=VALUE", help="Set a scenario key, as in workload.steps=5. VALUE is YAML. May be repeated."
+    ),
+]
+JobsOption = Annotated[
+    list[str] | None,
+    Option("--job", metavar="NAME", help="Run only this job, as `harness list` names it. May be repeated."),
+]
+ChecksOption = Annotated[
+    list[str] | None,
+    Option("--checks", metavar="A,B", help="Run only these checks. Crashes and hangs (liveness) are always checked."),
+]
+BaselineOption = Annotated[
+    Path | None, Option("--baseline", metavar="DIR", help="Compare with the results of an earlier run, in this folder.")
+]
+CudaOnCpuOption = Annotated[
+    CudaOnCpuChoice | None,
+    Option(
+        case_sensitive=False,
+        help=(
+            "Run a script's CUDA calls on the CPU. Default: auto, which does so if the script needs a GPU and there is"
+            " none."
+        ),
+    ),
+]
+DurationOption = Annotated[
+    str | None, Option(metavar="TIME", help="Repeat the checks with new seeds for this long, as in 30m or 8h.")
+]
+StrictOption = Annotated[bool, Option("--strict", help="Treat warnings as failures.")]
+AcceptOption = Annotated[
+    list[str] | None,
+    Option(
+        "--accept",
+        metavar="CHECK:CODE",
+        help=(
+            "Do not fail on this finding or unverified result. The output shows each one's CHECK:CODE in brackets. May"
+            " be repeated."
+        ),
     ),
 ]
 
@@ -87,7 +113,7 @@ def _with_command(arguments: list[str]) -> list[str]:
     if first in (".", "..") or any(_is_path(word) for word in (arguments if takes_path else [first])):
         return ["run", *arguments]
     if first not in _commands() and os.path.isdir(first):
-        raise UsageError(f"{first} is no command; to run the scenarios in that folder, use: harness run {first}")
+        raise UsageError(f"{first} is not a command; to run the scenarios in that folder, use: harness run {first}")
     return arguments
 
 
@@ -103,7 +129,7 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"harness {version('distributed-harness')}")
+        show(f"harness {version('distributed-harness')}")
         raise typer.Exit
 
 
@@ -116,35 +142,43 @@ def _harness(
     """Says whether a distributed PyTorch set-up is right, and where it first goes wrong.
 
     \b
-      harness check train.py     check a training script, unmodified
-      harness scenario.yaml      run a scenario
+      harness check train.py     check a training script, unedited
+      harness scenario.yaml      run the checks that a YAML file lists
     """
 
 
 @app.command()
 def run(
-    scenarios: Scenarios,
-    out: Out = None,
-    overrides: Overrides = None,
-    jobs: Jobs = None,
-    checks: Checks = None,
-    launcher: Annotated[Launcher, Option(case_sensitive=False, help="What starts the nodes.")] = Launcher.local,
-    baseline: Baseline = None,
-    strict: Strict = False,
-    accept: Accept = None,
-    cuda_on_cpu: CudaOnCpu = None,
-    duration: Duration = None,
+    scenarios: ScenariosArgument,
+    out: OutOption = None,
+    overrides: OverridesOption = None,
+    jobs: JobsOption = None,
+    checks: ChecksOption = None,
+    launcher: Annotated[
+        LauncherName,
+        Option(
+            case_sensitive=False, help="Start the ranks as local processes, or in a Docker container for each node."
+        ),
+    ] = LauncherName.local,
+    baseline: BaselineOption = None,
+    strict: StrictOption = False,
+    accept: AcceptOption = None,
+    cuda_on_cpu: CudaOnCpuOption = None,
+    duration: DurationOption = None,
 ) -> None:
-    """Run scenarios. `run` may be left out before a path."""
+    """Run the jobs of scenario files.
+
+    The word `run` may be left out, as in `harness scenario.yaml`.
+    """
     from harness.checks import CATALOG
     from harness.cli.running import check_names, execute
     from harness.scenario import load_jobs
 
-    keys = {"cuda_on_cpu": cuda_on_cpu and cuda_on_cpu.value, "duration": duration}
     found = load_jobs(
         scenarios,
         CATALOG,
-        overrides=[*(overrides or ()), *(f"{key}={value}" for key, value in keys.items() if value is not None)],
+        overrides=overrides or (),
+        flags={"cuda_on_cpu": cuda_on_cpu.value if cuda_on_cpu else None, "duration": duration},
         only=jobs or (),
         checks=check_names(checks),
         strict=strict,
@@ -155,33 +189,53 @@ def run(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def check(
-    script: Annotated[str, Argument(metavar="SCRIPT", help="A training script, for torchrun or with mp.spawn.")],
+    script: Annotated[
+        str, Argument(metavar="SCRIPT", help="A training script that torchrun would start, or that calls mp.spawn.")
+    ],
     args: Annotated[list[str] | None, Argument(metavar="ARGS", help="The script's own arguments.")] = None,
     world_size: Annotated[
         str | None, Option(metavar="N", help="The number of ranks, or auto for one on each GPU. Default: 2.")
     ] = None,
     backend: Annotated[
-        Backend | None, Option(case_sensitive=False, help="Default: auto, which uses the GPUs if there are any.")
+        BackendName | None,
+        Option(
+            case_sensitive=False,
+            help="The torch.distributed backend. Default: auto, which uses the GPUs if there are any.",
+        ),
     ] = None,
-    checks: Checks = None,
+    checks: ChecksOption = None,
     steps: Annotated[int | None, Option(metavar="K", help="Stop after K optimizer steps. Default: 20.")] = None,
-    global_batch: Annotated[int | None, Option(metavar="B", help="Samples in one step, over all ranks.")] = None,
-    timeout: Annotated[str | None, Option(metavar="T", help="The longest without progress. Default: 2m.")] = None,
-    out: Out = None,
-    overrides: Overrides = None,
-    jobs: Jobs = None,
-    baseline: Baseline = None,
-    strict: Strict = False,
-    accept: Accept = None,
-    cuda_on_cpu: CudaOnCpu = None,
-    duration: Duration = None,
+    global_batch: Annotated[
+        int | None,
+        Option(
+            metavar="B",
+            help=(
+                "The number of samples in one step, over all ranks. It fills {global_batch} and {per_rank_batch} in"
+                " ARGS."
+            ),
+        ),
+    ] = None,
+    timeout: Annotated[
+        str | None,
+        Option(metavar="TIME", help="Report a hang after this long without a step, batch or collective. Default: 2m."),
+    ] = None,
+    out: OutOption = None,
+    overrides: OverridesOption = None,
+    jobs: JobsOption = None,
+    baseline: BaselineOption = None,
+    strict: StrictOption = False,
+    accept: AcceptOption = None,
+    cuda_on_cpu: CudaOnCpuOption = None,
+    duration: DurationOption = None,
     is_module: Annotated[bool, Option("-m", "--module", help="SCRIPT names a module, as with python -m.")] = False,
 ) -> None:
-    """Check a training script, with no YAML.
+    """Check a training script, without a scenario file.
 
-    All that follows SCRIPT is the script's. It may hold {seed}, {world_size}, {global_batch}, {per_rank_batch}
-    and {steps}. The default checks are replicas, repeatable, parity, data, finite, updates, randomness,
-    evaluation, files and throughput.
+    Put the harness's options before SCRIPT, because everything after it is passed to the script. In those
+    arguments, {seed}, {world_size}, {global_batch}, {per_rank_batch} and {steps} are replaced by their values.
+
+    The default checks are replicas, repeatable, parity, data, finite, updates, randomness, evaluation, files and
+    throughput.
     """
     from harness.checks import CATALOG
     from harness.cli.running import check_names, execute
@@ -205,35 +259,37 @@ def check(
         backend=backend.value if backend else None,
         duration=duration,
     )
-    raise typer.Exit(execute(found, out, Launcher.local.value, baseline))
+    raise typer.Exit(execute(found, out, LauncherName.local.value, baseline))
 
 
 @app.command("list")
 def list_jobs(
-    scenarios: Scenarios,
-    as_json: Annotated[bool, Option("--json", help="Print a matrix for GitHub Actions.")] = False,
+    scenarios: ScenariosArgument,
+    as_json: Annotated[bool, Option("--json", help="Print the jobs as a matrix for GitHub Actions.")] = False,
     backends: Annotated[
-        list[Backend] | None, Option("--backend", case_sensitive=False, help="Only its jobs. May be repeated.")
+        list[BackendName] | None,
+        Option("--backend", case_sensitive=False, help="List only the jobs with this backend. May be repeated."),
     ] = None,
-    overrides: Overrides = None,
+    overrides: OverridesOption = None,
 ) -> None:
-    """Validate scenarios, and list their jobs."""
+    """Validate scenarios and list their jobs, without running them."""
     from harness.checks import CATALOG
     from harness.cli.listing import github_matrix, on_backends, table
     from harness.scenario import load_jobs
 
     jobs = load_jobs(scenarios, CATALOG, overrides=overrides or ())
-    jobs = on_backends(jobs, [backend.value for backend in backends or Backend])
-    print(github_matrix(jobs) if as_json else table(jobs))
+    jobs = on_backends(jobs, [backend.value for backend in backends or BackendName])
+    show(github_matrix(jobs) if as_json else table(jobs))
 
 
 @app.command()
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR", help="Folders of earlier results.")],
     expect: Annotated[
-        Path | None, Option(metavar="MATRIX.json", help="From `list --json`: each of its jobs must have results.")
+        Path | None,
+        Option(metavar="MATRIX.json", help="The output of `harness list --json`. Each job in it must have results."),
     ] = None,
-    out: Out = None,
+    out: OutOption = None,
 ) -> None:
     """Merge earlier results into one report."""
     from harness.cli.running import present
@@ -244,34 +300,41 @@ def report(
 
 @app.command()
 def init(
-    script: Annotated[Path | None, Argument(metavar="SCRIPT", help="A training script for it to check.")] = None,
+    script: Annotated[
+        Path | None,
+        Argument(metavar="SCRIPT", help="The training script that the scenario will check. Default: a built-in model."),
+    ] = None,
     out: Annotated[Path, Option("--out", metavar="FILE", help="The file to write.")] = Path("scenario.yaml"),
 ) -> None:
-    """Write a commented scenario to start from. It overwrites nothing."""
+    """Write a commented scenario file to start from. An existing file is never overwritten."""
     from harness.cli.starter import write_starter
 
-    print(write_starter(out, script))
+    show(write_starter(out, script))
 
 
 @app.command()
-def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON, for programs.")] = False) -> None:
-    """Say what this machine can run, and how to mend what it cannot.
+def doctor(as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False) -> None:
+    """Say what this machine can run, and how to fix what it cannot.
 
-    Exits 1 if it finds a problem. Having no GPU or no Docker is not one.
+    The exit code is 1 if there is a problem. A machine without a GPU or without Docker does not count as one.
     """
-    from harness.cli.streams import plain
     from harness.doctor import diagnose, examine, render, render_json
+    from harness.report.text import printable
 
     diagnoses = diagnose(examine())
-    print(render_json(diagnoses) if as_json else plain(render(diagnoses)))
+    show(render_json(diagnoses) if as_json else printable(render(diagnoses)))
     raise typer.Exit(any(diagnosis.state == "PROBLEM" for diagnosis in diagnoses))
 
 
 @app.command()
 def schema(
     of: Annotated[
-        Schema | None,
-        Argument(metavar="scenario|summary|rank", case_sensitive=False, help="Default: all three, keyed by name."),
+        SchemaName | None,
+        Argument(
+            metavar="scenario|summary|rank",
+            case_sensitive=False,
+            help="The schema to print. Default: all three, in one object.",
+        ),
     ] = None,
 ) -> None:
     """Print the JSON Schemas of scenarios, summary.json and rank-N.json."""
@@ -279,4 +342,4 @@ def schema(
 
     from harness.cli.schemas import schemas
 
-    print(json.dumps(schemas()[of.value] if of else schemas(), indent=2))
+    show(json.dumps(schemas()[of.value] if of else schemas(), indent=2))

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from harness.cli.streams import plain
 from harness.errors import UsageError
+from harness.report.text import printable
 from harness.scenario.job import BuiltIn, Job
 from harness.wording import listing
 
@@ -44,4 +44,4 @@ def _row(job: Job) -> tuple[str, str, str, str, str]:
         ranks = f"{job.ranks_per_node} a node" if job.ranks_per_node else "auto"
     workload = job.workload
     trains = f"{workload} {workload.strategy} {workload.precision}" if isinstance(workload, BuiltIn) else str(workload)
-    return job.name, ranks, job.backend, plain(trains).replace("\n", "\\n"), ", ".join(job.checks)
+    return job.name, ranks, job.backend, printable(trains).replace("\n", "\\n"), ", ".join(job.checks)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness.cli.streams import show
 from harness.errors import UsageError
 from harness.launch.cluster.place import Place, find_place
 from harness.results.verdict import Summary
@@ -45,7 +46,7 @@ def _execute_on_cluster(
     if place.node == 0 or not summary.started:
         return present(summary, folder)
     status = "idle, so not tested" if summary.status == "skip" else summary.status
-    print(f"node {place.node}: {status}, exit code {summary.exit_code}; its own results are in {folder}")
+    show(f"node {place.node}: {status}, exit code {summary.exit_code}; its own results are in {folder}")
     return summary.exit_code
 
 

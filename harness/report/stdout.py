@@ -1,16 +1,19 @@
-"""Standard output that never ends a run."""
+"""Standard output that a closed pipe or a poor encoding cannot break."""
 
 import contextlib
+import errno
 import io
 import os
 import sys
 
+from harness.errors import HarnessError
+
 
 class Stdout(io.TextIOBase):
-    """Survives a closed pipe, and spells out what the terminal's encoding lacks."""
+    """Survives a closed pipe, and spells out what the terminal's encoding lacks. A full disk is a HarnessError."""
 
-    def __init__(self) -> None:
-        self._stream = sys.stdout
+    def __init__(self, *, stderr: bool = False) -> None:
+        self._stream = sys.stderr if stderr else sys.stdout
 
     @property
     def encoding(self) -> str:  # type: ignore[override]
@@ -24,8 +27,10 @@ class Stdout(io.TextIOBase):
             try:
                 self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
                 self._stream.flush()
-            except (OSError, ValueError):
+            except (OSError, ValueError) as error:
                 self._discard_the_rest()
+                if isinstance(error, OSError) and error.errno not in (errno.EPIPE, errno.EIO):  # EIO: a hang-up
+                    raise HarnessError(f"cannot write the output: {error.strerror}") from None
         return len(text)
 
     def _discard_the_rest(self) -> None:

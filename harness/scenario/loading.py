@@ -1,7 +1,7 @@
 """Scenarios to jobs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from harness.scenario.matrix import cells
 from harness.scenario.model import Scenario
 from harness.scenario.node import Node, from_python, quoted, suggestion
 from harness.scenario.options import Options
-from harness.scenario.overrides import Override, assign, assign_option, read_override
+from harness.scenario.overrides import Override, assign, assign_option, flag_overrides, read_override
 from harness.scenario.sources import Document, Source, documents
 from harness.scenario.validation import validate
 
@@ -26,16 +26,24 @@ def load_jobs(
     catalog: Catalog,
     *,
     overrides: Sequence[str] = (),
+    flags: Mapping[str, object] | None = None,
     only: Sequence[str] = (),
     checks: Sequence[str] = (),
     strict: bool = False,
     accept: Sequence[str] = (),
 ) -> list[Job]:
-    """The jobs of files, folders and dicts. `overrides` is `--set`, and `only` is `--job`. Raises UsageError."""
+    """The jobs of files, folders and dicts. Raises UsageError.
+
+    `overrides` is `--set`, and `only` is `--job`. `flags` holds the keys that were given by options of their own,
+    such as `--duration`.
+    """
     if not sources:
         raise UsageError("no scenario was given; name a file or a folder")
-    invocation = Invocation(overrides=tuple(overrides), checks=tuple(checks), strict=strict, accept=tuple(accept))
-    return _selected([named for document in documents(sources) for named in _jobs(document, catalog, invocation)], only)
+    flagged = flag_overrides(flags or {})
+    invocation = Invocation(_as_words(flagged), tuple(overrides), tuple(checks), strict=strict, accept=tuple(accept))
+    all_overrides = [*map(read_override, overrides), *flagged]
+    found = [named for document in documents(sources) for named in _jobs(document, catalog, invocation, all_overrides)]
+    return _selected(found, only)
 
 
 def script_job(
@@ -60,26 +68,29 @@ def script_job(
     """The job of `harness check`, or several if `overrides` make a matrix. Raises UsageError."""
     workload = {"module" if is_module else "script": script, "args": list(args)}
     root = from_python({"workload": workload, "backend": "auto"}, "")
-    options: list[str] = []
-    for keys, value in [
-        (["world_size"], world_size),
-        (["workload", "steps"], steps),
-        (["workload", "global_batch"], global_batch),
-        (["timeout"], timeout),
-        (["cuda_on_cpu"], cuda_on_cpu),
-        (["backend"], backend),
-        (["duration"], duration),
-    ]:
-        if value is not None:
-            option = "--" + keys[-1].replace("_", "-")
-            root = assign(root, keys, from_python(value, option))
-            options += [option, str(value)]
+    flagged = flag_overrides(
+        {
+            "world_size": world_size,
+            "workload.steps": steps,
+            "workload.global_batch": global_batch,
+            "timeout": timeout,
+            "cuda_on_cpu": cuda_on_cpu,
+            "backend": backend,
+            "duration": duration,
+        }
+    )
     command = (os.fspath(script), *args)
     invocation = Invocation(
-        tuple(options), tuple(overrides), tuple(checks or ()), command, is_module, strict, tuple(accept)
+        _as_words(flagged), tuple(overrides), tuple(checks or ()), command, is_module, strict, tuple(accept)
     )
     name = os.fspath(script).rpartition(".")[2] if is_module else Path(script).stem
-    return _selected(_jobs(Document(root, Path.cwd(), name), catalog, invocation), only)
+    all_overrides = [*flagged, *map(read_override, overrides)]
+    return _selected(_jobs(Document(root, Path.cwd(), name), catalog, invocation, all_overrides), only)
+
+
+def _as_words(flagged: Sequence[Override]) -> tuple[str, ...]:
+    """The options as they were typed, for the command that reruns a check."""
+    return tuple(word for override in flagged for word in (override.value.where, override.value.text))
 
 
 def _selected(found: list[tuple[Job, str]], only: Sequence[str]) -> list[Job]:
@@ -102,10 +113,12 @@ def _selected(found: list[tuple[Job, str]], only: Sequence[str]) -> list[Job]:
     return [job for job in jobs if not wanted or job.name.casefold() in wanted]
 
 
-def _jobs(document: Document, catalog: Catalog, invocation: Invocation) -> list[tuple[Job, str]]:
+def _jobs(
+    document: Document, catalog: Catalog, invocation: Invocation, overrides: Sequence[Override]
+) -> list[tuple[Job, str]]:
     """Each job, and the place that gives it its name."""
     root, check_overrides = document.root, list[Override]()
-    for override in map(read_override, invocation.overrides):
+    for override in overrides:
         if override.check:
             check_overrides.append(override)
         else:

@@ -70,8 +70,16 @@ class Node:
         return "no value" if self.is_null else quoted(self.text)
 
     def error(self, key: str, message: str) -> UsageError:
-        is_told = self.where == f"--set {key}"
-        return UsageError(": ".join(filter(None, [self.where, "" if is_told else key, message])))
+        """As in "s.yaml:3: seed: ...". The key is left out where the option already names it."""
+        if self.where in (f"--set {key}", flag_for(key)):
+            key = ""
+        shown = key if key.isprintable() else quoted(key)  # or a zero-width space would stay invisible
+        return UsageError(": ".join(filter(None, [self.where, shown, message])))
+
+
+def flag_for(key: str) -> str:
+    """`--global-batch` for `workload.global_batch`."""
+    return "--" + key.rpartition(".")[2].replace("_", "-")
 
 
 def from_python(value: Any, where: str, depth: int = 1) -> Node:

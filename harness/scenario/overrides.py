@@ -1,13 +1,13 @@
-"""`--set KEY=VALUE`."""
+"""Scenario keys that the command line sets: `--set KEY=VALUE`, and options such as `--steps`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from harness.errors import UsageError
 from harness.scenario import limits
 from harness.scenario.checklist import Catalog, known_check
 from harness.scenario.model import WrittenDeterminism, WrittenExpectation
-from harness.scenario.node import Node, canonical, checked_text, quoted, too_deep
+from harness.scenario.node import Node, canonical, checked_text, flag_for, from_python, quoted, too_deep
 from harness.scenario.shorthand import Shorthand
 from harness.scenario.workload import WrittenWorkload
 from harness.scenario.yaml_reader import parse
@@ -45,6 +45,12 @@ def read_override(text: str) -> Override:
         value = parse(written, lambda _: where) if is_quoted else Node(where, written, written)
         return Override(("env", ".".join(keys[1:])), value)
     return Override(keys, parse(written, lambda _: where))
+
+
+def flag_overrides(values: Mapping[str, object]) -> list[Override]:
+    """For the dotted keys that have an option of their own. None stands for an option that was not given."""
+    given = {key: value for key, value in values.items() if value is not None}
+    return [Override(tuple(key.split(".")), from_python(value, flag_for(key))) for key, value in given.items()]
 
 
 def assign(node: Node, keys: Sequence[str], value: Node, parent: str = "") -> Node:

@@ -50,8 +50,12 @@ def test_list_json_is_a_github_matrix_on_one_line(harness):
         ("check trian.py", "did you mean 'train.py'?"),
         ("check s.yaml", "run a scenario with `harness run`"),
         ("check torchrun --nproc-per-node 2 train.py", "name the script alone, without torchrun"),
-        ("check --world-size 0 train.py", "--world-size: world_size: expected at least 1"),
-        ("check --timeout soon train.py", "--timeout: timeout: expected seconds"),
+        ("check --world-size 0 train.py", "error: --world-size: expected at least 1"),
+        ("check --timeout soon train.py", "error: --timeout: expected seconds"),
+        ("check --steps 0 train.py", "error: --steps: expected at least 1"),
+        ("check --duration long train.py", "error: --duration: expected seconds"),
+        ("run s.yaml --duration long", "error: --duration: expected seconds"),
+        ("run s.yaml --cuda-on-cpu on", "error: --cuda-on-cpu: "),
         ("check --global-batch 3 train.py", "global_batch 3 does not divide among 2"),
         ("check train.py {per_rank_batch}", "give --global-batch"),
         ("check --set precision=16 train.py", "it describes built-in workloads"),
@@ -118,3 +122,18 @@ def test_a_closed_pipe_is_no_error():
     done = subprocess.run([sys.executable, "-m", "harness", "list", "s.yaml"], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_that_cannot_be_written_is_exit_4(harness, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", full)
+        ended = harness("list s.yaml --json")
+    assert (ended.code, ended.err) == (4, "error: cannot write the output: No space left on device\n")
+
+
+def test_a_dependency_that_does_not_import_is_exit_4():
+    Path("pydantic.py").write_text("raise ImportError('broken')")
+    done = subprocess.run([sys.executable, "-m", "harness", "list", "s.yaml"], capture_output=True, text=True)
+    assert done.returncode == 4
+    assert "broken" in done.stderr
