@@ -17,7 +17,7 @@ from harness.results.folder import ResultsFolder
 from harness.runner import run_jobs
 from harness.scenario import load_jobs, with_run_options
 from harness.scenario.checklist import split_names
-from harness.scenario.sources import Source, as_json
+from harness.scenario.sources import ScenarioSource, as_json
 
 __all__ = ["Results", "run"]
 
@@ -67,7 +67,7 @@ class Results:
 
 
 def run(
-    scenario: Source | Sequence[Source],
+    scenario: ScenarioSource | Sequence[ScenarioSource],
     *,
     overrides: Mapping[str, Any] | None = None,
     jobs: str | Sequence[str] = (),

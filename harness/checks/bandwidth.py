@@ -24,7 +24,7 @@ from harness.checks.timing import duration, figure, percentile
 from harness.evidence.run import RankEvidence
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
-from harness.scenario.node import quoted, suggestion
+from harness.scenario.spelling import quoted, suggestion
 
 _MORE_SIZES_ON_NCCL = (f"{2**28} B", f"{2**30} B")  # NVLink peaks only there
 _ALIGNMENT = 16  # bytes; nccl-tests rounds each rank's chunk down to this

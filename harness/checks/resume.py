@@ -17,7 +17,7 @@ from harness.evidence.training import Draws, Layout, State, Step
 from harness.results.verdict import Finding
 from harness.scenario import fill_placeholders
 from harness.scenario.job import Job, Script
-from harness.scenario.options import Arguments, Options
+from harness.scenario.options import Options, ScriptArguments
 
 _SAVE_STEP = "{save_step}"
 _OPTIMIZERS = 4  # a script's own step may hold several optimizers' steps
@@ -33,10 +33,10 @@ _LOSSES = {
 
 
 class ResumeOptions(Options):
-    args: Arguments = Field(
+    args: ScriptArguments = Field(
         [], description="Added to the script's arguments. {steps} is the total to reach, and {checkpoint} a fresh path."
     )
-    resume_args: Arguments = Field([], description="Added after args, in the resumed run only.")
+    resume_args: ScriptArguments = Field([], description="Added after args, in the resumed run only.")
 
     def saves_on_the_way(self) -> bool:
         """Then it is interrupted after that save, and keeps the total that its schedule follows."""

@@ -19,7 +19,7 @@ from harness.evidence.spec import RunSpec, Setting, Training
 from harness.evidence.training import Gradients, Layout, TensorInfo, Weights
 from harness.scenario import fill_placeholders
 from harness.scenario.job import BuiltIn, Job, Workload
-from harness.scenario.placeholders import for_one_process
+from harness.scenario.workload import for_one_process
 from harness.workloads import shapes
 
 MAIN = "training"

@@ -8,7 +8,7 @@ import yaml
 
 from harness.errors import HarnessError, UsageError
 from harness.scenario.checklist import BUILT_IN_DEFAULTS, SCRIPT_DEFAULTS
-from harness.scenario.node import checked_text
+from harness.scenario.yaml_reader import checked_text
 
 _COMMON = """\
 # A scenario for the harness. `harness schema scenario` prints every key, for editor completion.

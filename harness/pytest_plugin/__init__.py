@@ -68,30 +68,30 @@ def pytest_collectstart(collector: pytest.Collector) -> None:
         return  # the marked tests may never run in this process
     with suppress(OSError):
         if b"@pytest.mark.ranks" in collector.path.read_bytes():
-            from harness.pytest_plugin import ranks
+            from harness.pytest_plugin import marked_tests
 
-            ranks.warm_up(collector.config)
+            marked_tests.warm_up(collector.config)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if mark := metafunc.definition.get_closest_marker(_MARK):
-        from harness.pytest_plugin import marking
+        from harness.pytest_plugin import marked_tests
 
-        marking.parametrize(metafunc, mark)
+        marked_tests.parametrize(metafunc, mark)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if mark := item.get_closest_marker(_MARK):
-        from harness.pytest_plugin import marking
+        from harness.pytest_plugin import marked_tests
 
-        marking.accept(item, mark)
+        marked_tests.accept(item, mark)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if not pyfuncitem.get_closest_marker(_MARK):
         return None
-    from harness.pytest_plugin import ranks
+    from harness.pytest_plugin import marked_tests
 
-    ranks.call(pyfuncitem)
+    marked_tests.call(pyfuncitem)
     return True

@@ -9,18 +9,18 @@ from typing import Any
 
 import pytest
 
-from harness.pytest_plugin.parcel import Parcel
+from harness.pytest_plugin.pickled_test import PickledTest
 from harness.rank.context import Context
 from harness.seeding import seed_everything
 
 
 def call_test(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    parcel = Parcel.unpacked(options["parcel"])
+    pickled = PickledTest.unpacked(options["pickled"])
     try:
-        test, parameters = parcel.load()
+        test, parameters = pickled.load()
         # With one seed for all, a collective that does nothing would pass on random inputs.
         seed_everything(context.seed, data_parallel_rank=context.rank)
-        returned = test(**parameters, **{name: getattr(context, name) for name in parcel.from_the_rank})
+        returned = test(**parameters, **{name: getattr(context, name) for name in pickled.from_the_rank})
         if returned is not None:
             pytest.fail(f"the test returned {returned!r}, and must return None; did you mean to assert it?")
     except (pytest.skip.Exception, unittest.SkipTest) as request:

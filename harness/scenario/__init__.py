@@ -1,9 +1,8 @@
-"""YAML in, jobs out: sources -> nodes -> overrides -> validation -> matrix -> assembly."""
+"""Scenarios in, jobs out. `loading` calls the steps: sources, yaml_reader, overrides, validation, matrix, assembly."""
 
 from harness.scenario.loading import load_jobs, script_job
-from harness.scenario.placeholders import fill_placeholders
 from harness.scenario.rerun import rerun_command, with_run_options
-from harness.scenario.workload import WrittenWorkload, resolve_workload
+from harness.scenario.workload import WrittenWorkload, fill_placeholders, resolve_workload
 
 __all__ = [
     "WrittenWorkload",

@@ -10,14 +10,14 @@ from harness.errors import UsageError
 from harness.evidence.instruments import Fault
 from harness.evidence.spec import Determinism
 from harness.scenario import limits
-from harness.scenario.coercion import dotted
-from harness.scenario.fields import AUTO
 from harness.scenario.job import BuiltIn, Expectation, Job, Script, Workload
 from harness.scenario.matrix import Cell
 from harness.scenario.model import Scenario, WrittenDeterminism, WrittenFault
-from harness.scenario.node import Node, quoted, suggestion
-from harness.scenario.options import Options
+from harness.scenario.options import AUTO, Options
+from harness.scenario.spelling import quoted, suggestion
+from harness.scenario.validation import dotted
 from harness.scenario.workload import DEFAULT_STEPS, WrittenWorkload, resolve_workload
+from harness.scenario.yaml_reader import YamlValue
 from harness.wording import count
 from harness.workloads import shapes
 
@@ -28,9 +28,9 @@ _SLOW_LINK_SECONDS = 0.02
 @dataclass(frozen=True)
 class Assembly:
     scenario: Scenario
-    root: Node
+    root: YamlValue
     cell: Cell
-    checks: Mapping[str, tuple[Options, Node]]
+    checks: Mapping[str, tuple[Options, YamlValue]]
 
     def job(self, source: Path | None, folder: Path) -> Job:
         values = self.cell.values

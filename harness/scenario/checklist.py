@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from harness.errors import UsageError
-from harness.scenario.node import Node, canonical, quoted, suggestion
 from harness.scenario.options import Options
+from harness.scenario.spelling import canonical, quoted, suggestion
+from harness.scenario.yaml_reader import YamlValue
 
 Catalog = Mapping[str, type[Options]]
 
@@ -31,9 +32,9 @@ def known_check(word: str, catalog: Catalog, where: str) -> str:
     return canonical(word)
 
 
-def read_checklist(node: Node, catalog: Catalog) -> dict[str, Node]:
+def read_checklist(node: YamlValue, catalog: Catalog) -> dict[str, YamlValue]:
     """Each check's options as written; an empty mapping where it has none."""
-    checks: dict[str, Node] = {}
+    checks: dict[str, YamlValue] = {}
     for word, options in _pairs(node):
         name = known_check(word, catalog, f"{options.where}: checks")
         if name in checks:
@@ -44,24 +45,24 @@ def read_checklist(node: Node, catalog: Catalog) -> dict[str, Node]:
     return checks
 
 
-def default_checklist(is_script: bool, catalog: Catalog, where: str) -> dict[str, Node]:
+def default_checklist(is_script: bool, catalog: Catalog, where: str) -> dict[str, YamlValue]:
     names = SCRIPT_DEFAULTS if is_script else BUILT_IN_DEFAULTS
-    return {name: Node(where, entries={}) for name in names if name in catalog}
+    return {name: YamlValue(where, entries={}) for name in names if name in catalog}
 
 
 def split_names(words: Sequence[str]) -> list[str]:
     return [name.strip() for word in words for name in word.split(",") if name.strip()]
 
 
-def _pairs(node: Node) -> list[tuple[str, Node]]:
+def _pairs(node: YamlValue) -> list[tuple[str, YamlValue]]:
     if node.entries is not None:
         return list(node.entries.items())
     if node.is_scalar:
-        return [(name, Node(node.where)) for name in split_names([] if node.is_null else [node.text])]
+        return [(name, YamlValue(node.where)) for name in split_names([] if node.is_null else [node.text])]
     pairs = []
     for item in node.as_list():
         if item.is_scalar and not item.is_null:
-            pairs.append((item.text, Node(item.where)))
+            pairs.append((item.text, YamlValue(item.where)))
         elif item.entries and len(item.entries) == 1:
             pairs += item.entries.items()
         elif item.entries:

@@ -10,19 +10,19 @@ from harness.errors import UsageError
 from harness.results.files import as_utf8
 from harness.scenario.assembly import Assembly
 from harness.scenario.checklist import ALWAYS, Catalog, default_checklist, known_check, read_checklist
-from harness.scenario.fields import check_and_code
 from harness.scenario.job import Invocation, Job
 from harness.scenario.matrix import cells
 from harness.scenario.model import Scenario
-from harness.scenario.node import Node, from_python, quoted, suggestion
-from harness.scenario.options import Options
+from harness.scenario.options import Options, check_and_code
 from harness.scenario.overrides import Override, assign, assign_option, flag_overrides, read_override
-from harness.scenario.sources import Document, Source, documents
+from harness.scenario.sources import Document, ScenarioSource, documents
+from harness.scenario.spelling import quoted, suggestion
 from harness.scenario.validation import validate
+from harness.scenario.yaml_reader import YamlValue, from_python
 
 
 def load_jobs(
-    sources: Sequence[Source],
+    sources: Sequence[ScenarioSource],
     catalog: Catalog,
     *,
     overrides: Sequence[str] = (),
@@ -146,7 +146,9 @@ def _jobs(
     return jobs
 
 
-def _accepted(scenario: Scenario, root: Node, invocation: Invocation, catalog: Catalog) -> tuple[tuple[str, str], ...]:
+def _accepted(
+    scenario: Scenario, root: YamlValue, invocation: Invocation, catalog: Catalog
+) -> tuple[tuple[str, str], ...]:
     """`--accept` adds to the scenario's list."""
     entries = [(entry, f"{(root.get('accept') or root).where}: accept") for entry in scenario.accept]
     for text in invocation.accept:
@@ -161,15 +163,15 @@ def _accepted(scenario: Scenario, root: Node, invocation: Invocation, catalog: C
 
 
 def _checks(
-    root: Node, is_script: bool, overrides: list[Override], selection: list[str], catalog: Catalog
-) -> dict[str, tuple[Options, Node]]:
+    root: YamlValue, is_script: bool, overrides: list[Override], selection: list[str], catalog: Catalog
+) -> dict[str, tuple[Options, YamlValue]]:
     written = root.get("checks")
     nodes = read_checklist(written, catalog) if written else default_checklist(is_script, catalog, root.where)
     for override in overrides:
         nodes = assign_option(nodes, override, catalog)
         if selection and override.check not in (ALWAYS, *selection):
             raise override.value.error("", f"--checks leaves {override.check} out; add it there, or drop this --set")
-    nodes = {ALWAYS: Node(root.where, entries={})} | nodes
+    nodes = {ALWAYS: YamlValue(root.where, entries={})} | nodes
     if selection:
-        nodes = {name: nodes.get(name, Node("--checks", entries={})) for name in (ALWAYS, *selection)}
+        nodes = {name: nodes.get(name, YamlValue("--checks", entries={})) for name in (ALWAYS, *selection)}
     return {name: (validate(node, catalog.get(name, Options), ("checks", name)), node) for name, node in nodes.items()}

@@ -13,9 +13,10 @@ from pydantic import BaseModel
 
 from harness.results.files import as_utf8
 from harness.scenario import limits
-from harness.scenario.model import Axes, Scenario
-from harness.scenario.node import Node, canonical
+from harness.scenario.model import MatrixAxes, Scenario
 from harness.scenario.secrets import Secrets, secrets_in
+from harness.scenario.spelling import canonical
+from harness.scenario.yaml_reader import YamlValue
 
 _LONGEST_NAME = 120  # bytes; file systems allow 255, and CI artifacts add to it
 _MAIN_KEYS = ("name", "script", "module", "mode")
@@ -26,11 +27,11 @@ _RESULT_FILES = ("summary.json", "summary.md", "junit.xml", "report.html")
 class Cell:
     name: str
     values: dict[str, Any]  # of the axes that the scenario gives
-    nodes: dict[str, Node]  # where each of them is written
+    nodes: dict[str, YamlValue]  # where each of them is written
 
 
-def cells(scenario: Scenario, root: Node, default_name: str) -> list[Cell]:
-    axes = {key: node for key in Axes.model_fields if (node := root.get(key))}
+def cells(scenario: Scenario, root: YamlValue, default_name: str) -> list[Cell]:
+    axes = {key: node for key in MatrixAxes.model_fields if (node := root.get(key))}
     lengths = {key: len(node.items) for key, node in axes.items() if node.items}
     if (total := math.prod(lengths.values())) > limits.MAX_JOBS:
         factors = " x ".join(f"{length} {key}" for key, length in lengths.items())
@@ -52,13 +53,13 @@ def cells(scenario: Scenario, root: Node, default_name: str) -> list[Cell]:
     return found
 
 
-def _excluded_indices(entry: Axes, index: int, scenario: Scenario, root: Node) -> dict[str, set[int]]:
+def _excluded_indices(entry: MatrixAxes, index: int, scenario: Scenario, root: YamlValue) -> dict[str, set[int]]:
     """For each key of an `exclude` entry, the places in that axis that it matches."""
     node = (root.get("exclude") or root).as_list()[index]
     if not entry.model_fields_set:
         raise node.error(f"exclude[{index}]", "expected keys of the matrix, as in {world_size: 3}, got none")
     matches = {}
-    for key in filter(entry.model_fields_set.__contains__, Axes.model_fields):
+    for key in filter(entry.model_fields_set.__contains__, MatrixAxes.model_fields):
         axis, written, place = root.get(key), node.get(key) or node, f"exclude[{index}].{key}"
         if axis is None:
             raise written.error(place, f"the scenario has no {key} to exclude; add that key, or remove this one")
@@ -77,9 +78,9 @@ def _fits(value: Any, pattern: Any) -> bool:
     return bool(value == pattern)
 
 
-def _labels(items: list[Node]) -> list[str]:
+def _labels(items: list[YamlValue]) -> list[str]:
     """Mappings with the same main value, as one script with two sets of arguments, add the values that differ."""
-    alike: dict[str, list[Node]] = {}
+    alike: dict[str, list[YamlValue]] = {}
     for item in items:
         alike.setdefault(_label(item), []).append(item)
     differing = {label: _differing_keys(group) for label, group in alike.items()}
@@ -90,19 +91,19 @@ def _labels(items: list[Node]) -> list[str]:
     return labels
 
 
-def _differing_keys(group: list[Node]) -> list[str]:
+def _differing_keys(group: list[YamlValue]) -> list[str]:
     keys = dict.fromkeys(canonical(key) for item in group for key in item.entries or () if not key.startswith("x-"))
     written = {key: {_words(item.get(key)) for item in group} for key in keys}
     # The label already tells the main value, unless two scripts in different folders share a name.
     return [key for key, values in written.items() if len(values - {()} if key in _MAIN_KEYS else values) > 1]
 
 
-def _words(node: Node | None) -> tuple[str, ...]:
+def _words(node: YamlValue | None) -> tuple[str, ...]:
     words = [word for item in node.as_list() for word in item.text.split()] if node else []
     return tuple(Secrets(secrets_in(words)).mask_word(word).lstrip("-") for word in words)
 
 
-def _label(node: Node) -> str:
+def _label(node: YamlValue) -> str:
     main = next(filter(None, map(node.get, _MAIN_KEYS)), node)
     return PurePath(main.text).stem if main.text.endswith(".py") else main.text or "default"
 

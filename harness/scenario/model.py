@@ -5,37 +5,39 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from harness.evidence.instruments import HARDWARE_FAULTS, NODE_FAULTS, FaultKind
-from harness.scenario.fields import (
+from harness.scenario.options import (
     Accepted,
-    Backend,
+    AnyCase,
+    AutoOnOff,
+    BackendSetting,
+    DeterminismMode,
     Index,
-    Mode,
-    Precision,
+    NonEmptyText,
+    OneOrMany,
+    Options,
+    PrecisionName,
+    RankCount,
     RanksPerNode,
-    Seconds,
     Seed,
-    Size,
-    Step,
-    Strategy,
-    Switch,
-    Text,
+    Shorthand,
+    StepNumber,
+    StrategyName,
+    TimeSpan,
     VariableName,
     WorldSize,
 )
-from harness.scenario.node import canonical, quoted
-from harness.scenario.options import AnyCase, OneOrMany, Options
-from harness.scenario.shorthand import Shorthand
+from harness.scenario.spelling import canonical, quoted
 from harness.scenario.workload import WrittenWorkload
 
 T = TypeVar("T")
-Axis = Annotated[OneOrMany[T], Field(min_length=1)]
+MatrixAxis = Annotated[OneOrMany[T], Field(min_length=1)]
 _Word = Annotated[T, BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)]
 
 
 class WrittenDeterminism(Shorthand):
     main_key = "mode"
 
-    mode: Mode | None = Field(None, description="strict, but off for a script.")
+    mode: DeterminismMode | None = Field(None, description="strict, but off for a script.")
     cublas_workspace: str = Field(":4096:8", description="CUBLAS_WORKSPACE_CONFIG in modes strict and warn.")
     launch_blocking: bool = Field(False, description="Set CUDA_LAUNCH_BLOCKING.")
 
@@ -52,8 +54,8 @@ class WrittenFault(Options):
     rank: Index | None = Field(None, description="The rank that it strikes.")
     peer: Index | None = Field(None, description="The rank at the other end of a slow_link.")
     node: Index | None = Field(None, description="The node that stop_node or partition strikes.")
-    step: Step = Field(1, description="The optimizer step at which it strikes.")
-    seconds: Seconds | None = Field(
+    step: StepNumber = Field(1, description="The optimizer step at which it strikes.")
+    seconds: TimeSpan | None = Field(
         None, description="What slow adds to each step (0.25), or slow_link to each message (0.02)."
     )
 
@@ -82,36 +84,44 @@ class WrittenExpectation(Shorthand):
     rank: Index | None = Field(None, description="The rank that it must name.")
 
 
-class Axes(Options):
+class MatrixAxes(Options):
     """The keys whose lists make a matrix, in the order in which their values appear in a job's name."""
 
-    workload: Axis[WrittenWorkload] = Field([], description="mlp (default), convnet, transformer, or a script.")
-    world_size: Axis[WorldSize] = Field([], description="The ranks of all nodes (2); auto is one for each GPU.")
-    nodes: Axis[Size] = Field([], description="The number of nodes that share the ranks (1).")
-    ranks_per_node: Axis[RanksPerNode] = Field([], description="The ranks on each node.")
-    backend: Axis[Backend] = Field([], description="gloo (default); auto is nccl when every rank has a GPU.")
-    strategy: Axis[Strategy] = Field([], description="How a built-in workload is spread over the ranks (ddp).")
-    model_parallel_size: Axis[Size] = Field([], description="This many consecutive ranks hold one model.")
-    precision: Axis[Precision] = Field([], description="Of a built-in workload (32-true).")
-    determinism: Axis[WrittenDeterminism] = Field([], description="strict, warn, off or fast.")
-    seed: Axis[Seed] = Field([], description="Seeds built-in workloads; a script reads {seed} or HARNESS_SEED (0).")
-    image: Axis[Text] = Field([], description="The image that --launcher docker starts on each node.")
+    workload: MatrixAxis[WrittenWorkload] = Field([], description="mlp (default), convnet, transformer, or a script.")
+    world_size: MatrixAxis[WorldSize] = Field([], description="The ranks of all nodes (2); auto is one for each GPU.")
+    nodes: MatrixAxis[RankCount] = Field([], description="The number of nodes that share the ranks (1).")
+    ranks_per_node: MatrixAxis[RanksPerNode] = Field([], description="The ranks on each node.")
+    backend: MatrixAxis[BackendSetting] = Field(
+        [], description="gloo (default); auto is nccl when every rank has a GPU."
+    )
+    strategy: MatrixAxis[StrategyName] = Field(
+        [], description="How a built-in workload is spread over the ranks (ddp)."
+    )
+    model_parallel_size: MatrixAxis[RankCount] = Field([], description="This many consecutive ranks hold one model.")
+    precision: MatrixAxis[PrecisionName] = Field([], description="Of a built-in workload (32-true).")
+    determinism: MatrixAxis[WrittenDeterminism] = Field([], description="strict, warn, off or fast.")
+    seed: MatrixAxis[Seed] = Field(
+        [], description="Seeds built-in workloads; a script reads {seed} or HARNESS_SEED (0)."
+    )
+    image: MatrixAxis[NonEmptyText] = Field([], description="The image that --launcher docker starts on each node.")
 
 
-class Scenario(Axes):
+class Scenario(MatrixAxes):
     """A scenario of the harness."""
 
-    name: Text | None = Field(None, description="Starts each job's name; the file's stem by default.")
+    name: NonEmptyText | None = Field(None, description="Starts each job's name; the file's stem by default.")
     checks: Any = Field(None, description="Each a name, or a name with options.")
-    timeout: Seconds = Field(120, description="The longest time without a step, batch or collective.")
-    duration: Seconds | None = Field(None, description="Repeat each job's checks for this long, with new seeds.")
+    timeout: TimeSpan = Field(120, description="The longest time without a step, batch or collective.")
+    duration: TimeSpan | None = Field(None, description="Repeat each job's checks for this long, with new seeds.")
     device: AnyCase[Literal["auto", "cpu", "cuda"]] = Field("auto", description="auto: cuda for nccl, cpu for gloo.")
     env: dict[VariableName, str] = Field({}, description="Environment variables of the ranks.")
-    exclude: OneOrMany[Axes] = Field([], description="Cells of the matrix to leave out.")
+    exclude: OneOrMany[MatrixAxes] = Field([], description="Cells of the matrix to leave out.")
     faults: OneOrMany[WrittenFault] = Field([], description="Faults to inject.")
     expect: WrittenExpectation | None = Field(None, description="The job passes only if this check fails.")
     allow_unverified: bool = Field(False, description="Exit 0 although something could not be verified.")
     strict: bool = Field(False, description="Warnings fail.")
     accept: OneOrMany[Accepted] = Field([], description="Findings, or reasons for unverified, that are intended.")
     start: AnyCase[Literal["auto", "fork", "spawn"]] = Field("auto", description="How a node starts its ranks.")
-    cuda_on_cpu: Switch = Field("auto", description="Whether the CPU stands in for CUDA; auto: if the script needs it.")
+    cuda_on_cpu: AutoOnOff = Field(
+        "auto", description="Whether the CPU stands in for CUDA; auto: if the script needs it."
+    )

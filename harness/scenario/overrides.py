@@ -7,10 +7,10 @@ from harness.errors import UsageError
 from harness.scenario import limits
 from harness.scenario.checklist import Catalog, known_check
 from harness.scenario.model import WrittenDeterminism, WrittenExpectation
-from harness.scenario.node import Node, canonical, checked_text, flag_for, from_python, quoted, too_deep
-from harness.scenario.shorthand import Shorthand
+from harness.scenario.options import Shorthand
+from harness.scenario.spelling import canonical, quoted
 from harness.scenario.workload import WrittenWorkload
-from harness.scenario.yaml_reader import parse
+from harness.scenario.yaml_reader import YamlValue, checked_text, flag_for, from_python, parse, too_deep
 
 _SHORTHANDS: dict[str, type[Shorthand]] = {
     "workload": WrittenWorkload,
@@ -23,7 +23,7 @@ _SHORTHANDS: dict[str, type[Shorthand]] = {
 @dataclass(frozen=True)
 class Override:
     keys: tuple[str, ...]
-    value: Node
+    value: YamlValue
 
     @property
     def check(self) -> str | None:
@@ -42,7 +42,7 @@ def read_override(text: str) -> Override:
     if canonical(keys[0]) == "env" and len(keys) > 1:
         # A variable's value is text, whatever YAML would make of it.
         is_quoted = written[:1] in ("'", '"') and written[0] == written[-1]
-        value = parse(written, lambda _: where) if is_quoted else Node(where, written, written)
+        value = parse(written, lambda _: where) if is_quoted else YamlValue(where, written, written)
         return Override(("env", ".".join(keys[1:])), value)
     return Override(keys, parse(written, lambda _: where))
 
@@ -53,7 +53,7 @@ def flag_overrides(values: Mapping[str, object]) -> list[Override]:
     return [Override(tuple(key.split(".")), from_python(value, flag_for(key))) for key, value in given.items()]
 
 
-def assign(node: Node, keys: Sequence[str], value: Node, parent: str = "") -> Node:
+def assign(node: YamlValue, keys: Sequence[str], value: YamlValue, parent: str = "") -> YamlValue:
     """A copy of `node` with `value` at `keys`. Nodes are never changed in place, since aliases share them."""
     if not keys:
         return value
@@ -63,27 +63,27 @@ def assign(node: Node, keys: Sequence[str], value: Node, parent: str = "") -> No
     if node.is_scalar and not node.is_null:
         if parent not in _SHORTHANDS:
             raise value.error("", f"{parent} is {node.describe()} and has no keys; set it as a whole")
-        node = Node(node.where, entries={_SHORTHANDS[parent].key_of(node.scalar): node})
+        node = YamlValue(node.where, entries={_SHORTHANDS[parent].key_of(node.scalar): node})
     if parent != "env":
         key = node.key_for(canonical(key)) or key
-    child = (node.entries or {}).get(key, Node(value.where))
+    child = (node.entries or {}).get(key, YamlValue(value.where))
     return node.with_entry(key, assign(child, rest, value, canonical(key)))
 
 
-def assign_option(checks: dict[str, Node], override: Override, catalog: Catalog) -> dict[str, Node]:
+def assign_option(checks: dict[str, YamlValue], override: Override, catalog: Catalog) -> dict[str, YamlValue]:
     """Sets an option of the check that the override names, and adds the check if it is not listed."""
     value = override.value
     name = known_check(override.keys[1], catalog, value.where)
-    options = checks.get(name, Node(value.where))
+    options = checks.get(name, YamlValue(value.where))
     if options.is_scalar and not options.is_null and catalog[name].model_fields:
-        options = Node(options.where, entries={next(iter(catalog[name].model_fields)): options})
+        options = YamlValue(options.where, entries={next(iter(catalog[name].model_fields)): options})
     options = assign(options, override.keys[2:], value, name)
-    return checks | {name: Node(value.where, entries={}) if options.is_null else options}
+    return checks | {name: YamlValue(value.where, entries={}) if options.is_null else options}
 
 
-def _assign_in_list(items: list[Node], keys: Sequence[str], value: Node, parent: str) -> list[Node]:
+def _assign_in_list(items: list[YamlValue], keys: Sequence[str], value: YamlValue, parent: str) -> list[YamlValue]:
     if not (keys[0].isdecimal() and len(keys[0]) < 10):
-        return [assign(item, keys, value, parent) for item in items or [Node(value.where)]]
+        return [assign(item, keys, value, parent) for item in items or [YamlValue(value.where)]]
     index = int(keys[0])
     if index >= len(items):
         raise value.error("", f"{parent} has no item {index}; it has {len(items)}, counted from 0")

@@ -12,18 +12,18 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.scenario import limits
-from harness.scenario.node import Node, from_python, quoted, suggestion
-from harness.scenario.yaml_reader import decode, parse_all
+from harness.scenario.spelling import quoted, suggestion
+from harness.scenario.yaml_reader import YamlValue, decode, from_python, parse_all
 
 SUFFIXES = (".yaml", ".yml")
 STANDARD_INPUT = "-"
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+ScenarioSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Document:
-    root: Node  # a mapping
+    root: YamlValue  # a mapping
     folder: Path
     name: str = "scenario"  # unless it has its own
     path: Path | None = None
@@ -31,7 +31,7 @@ class Document:
     shares_file: bool = False  # with other scenarios
 
 
-def documents(sources: Sequence[Source]) -> Iterator[Document]:
+def documents(sources: Sequence[ScenarioSource]) -> Iterator[Document]:
     """A file that is named twice is read once."""
     seen = set()
     for source in sources:
@@ -103,7 +103,7 @@ def _scenarios_in(folder: Path) -> list[Path]:
     return sorted(path for path in visible if path.suffix.lower() in SUFFIXES and not path.is_dir())
 
 
-def _mappings(text: str, name: str) -> list[Node]:
+def _mappings(text: str, name: str) -> list[YamlValue]:
     roots = parse_all(text, lambda line: f"{name}:{line}")
     if not roots:
         remedy = "expected keys such as `world_size: 2` (`harness init` writes some)"

@@ -1,16 +1,121 @@
-"""YAML to nodes. It builds them from the parser's events, so no tag can construct an object."""
+"""YAML text or Python data to `YamlValue`s, which remember where they stand and how they were typed."""
 
 import codecs
+import os
 import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import yaml
 
 from harness.errors import UsageError
 from harness.scenario import limits
-from harness.scenario.node import Node, checked_text, quoted, too_deep
+from harness.scenario.spelling import canonical, quoted
 from harness.wording import size
+
+
+@dataclass(frozen=True)
+class YamlValue:
+    where: str  # file:line, or the command-line option
+    scalar: bool | int | float | str | None = None
+    text: str = ""  # the scalar as typed
+    items: "list[YamlValue] | None" = None
+    entries: "dict[str, YamlValue] | None" = None
+    # Measured with aliases expanded, without expanding them.
+    depth: int = field(init=False)
+    values: int = field(init=False)
+    characters: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        children = self.items or list((self.entries or {}).values())
+        own_characters = len(self.text) + sum(map(len, self.entries or ()))
+        object.__setattr__(self, "depth", 1 + max((child.depth for child in children), default=0))
+        object.__setattr__(self, "values", 1 + sum(child.values for child in children))
+        object.__setattr__(self, "characters", own_characters + sum(child.characters for child in children))
+        if self.depth > limits.MAX_DEPTH:
+            raise too_deep(self.where)
+        if self.values > limits.MAX_VALUES or self.characters > limits.MAX_CHARACTERS:
+            raise UsageError(
+                f"{self.where}: with its aliases expanded, this is past the limit of {limits.MAX_VALUES:,} values "
+                f"or {limits.MAX_CHARACTERS:,} characters; use fewer aliases"
+            )
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.items is None and self.entries is None
+
+    @property
+    def is_null(self) -> bool:
+        return self.is_scalar and self.scalar is None
+
+    def as_list(self) -> "list[YamlValue]":
+        return [self] if self.items is None else self.items
+
+    def key_for(self, name: str) -> str | None:
+        """The key of this mapping that spells `name`, in any case and with dashes or underscores."""
+        entries = self.entries or {}
+        return name if name in entries else next((key for key in entries if canonical(key) == name), None)
+
+    def get(self, name: str) -> "YamlValue | None":
+        key = self.key_for(name)
+        return self.entries[key] if self.entries and key is not None else None
+
+    def with_entry(self, key: str, value: "YamlValue") -> "YamlValue":
+        return YamlValue(self.where, entries={**(self.entries or {}), key: value})
+
+    def without(self, name: str) -> "YamlValue":
+        return replace(self, entries={k: v for k, v in (self.entries or {}).items() if canonical(k) != name})
+
+    def describe(self) -> str:
+        """What stands here, for "expected X, got Y"."""
+        if not self.is_scalar:
+            return "a list" if self.items is not None else "a mapping"
+        return "no value" if self.is_null else quoted(self.text)
+
+    def error(self, key: str, message: str) -> UsageError:
+        """As in "s.yaml:3: seed: ...". The key is left out where the option already names it."""
+        if self.where in (f"--set {key}", flag_for(key)):
+            key = ""
+        shown = key if key.isprintable() else quoted(key)  # or a zero-width space would stay invisible
+        return UsageError(": ".join(filter(None, [self.where, shown, message])))
+
+
+def flag_for(key: str) -> str:
+    """`--global-batch` for `workload.global_batch`."""
+    return "--" + key.rpartition(".")[2].replace("_", "-")
+
+
+def from_python(value: Any, where: str, depth: int = 1) -> YamlValue:
+    if depth > limits.MAX_DEPTH:
+        raise too_deep(where)
+    if isinstance(value, Mapping):
+        return YamlValue(where, entries={str(key): from_python(item, where, depth + 1) for key, item in value.items()})
+    if isinstance(value, list | tuple | range):
+        if len(value) > limits.MAX_VALUES:
+            raise UsageError(f"{where}: a list of {len(value):,} values is past the limit of {limits.MAX_VALUES:,}")
+        return YamlValue(where, items=[from_python(item, where, depth + 1) for item in value])
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if value is None:
+        return YamlValue(where)
+    if isinstance(value, bool):
+        return YamlValue(where, value, str(value).lower())
+    if isinstance(value, int | float | str):
+        return YamlValue(where, value, checked_text(str(value), where))
+    raise UsageError(f"{where}: expected text, numbers, lists and mappings only, got a {type(value).__name__}")
+
+
+def checked_text(text: str, where: str) -> str:
+    """Text becomes arguments, variables and JSON, and none of those can carry these characters."""
+    if "\0" in text or text.encode(errors="replace").decode() != text:
+        raise UsageError(f"{where}: {quoted(text)} holds a NUL or is not valid Unicode; retype it")
+    return text
+
+
+def too_deep(where: str) -> UsageError:
+    return UsageError(f"{where}: lists and mappings nest past the limit of {limits.MAX_DEPTH} levels")
+
 
 _BYTE_ORDER_MARKS = [  # UTF-32's begins like UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -45,15 +150,15 @@ def decode(data: bytes, name: str) -> str:
         ) from None
 
 
-def parse(text: str, where: Callable[[int], str]) -> Node:
+def parse(text: str, where: Callable[[int], str]) -> YamlValue:
     """The one document in `text`; a null node if there is none."""
-    first, *others = parse_all(text, where) or [Node(where(1))]
+    first, *others = parse_all(text, where) or [YamlValue(where(1))]
     if others:
         raise others[0].error("", "expected one value, but a second YAML document starts here")
     return first
 
 
-def parse_all(text: str, where: Callable[[int], str]) -> list[Node]:
+def parse_all(text: str, where: Callable[[int], str]) -> list[YamlValue]:
     """The documents in `text` that are not empty. `where` labels a line, counted from 1."""
     lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
     try:
@@ -115,13 +220,13 @@ class _Builder:
     def __init__(self, text: str, where: Callable[[int], str]) -> None:
         self._events = yaml.parse(text, Loader=yaml.SafeLoader)
         self._label = where
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlValue] = {}
 
-    def documents(self) -> list[Node]:
+    def documents(self) -> list[YamlValue]:
         roots = [self._node(event, 1) for event in self._events if isinstance(event, yaml.NodeEvent)]
         return [root for root in roots if not root.is_null]
 
-    def _node(self, event: yaml.Event, depth: int) -> Node:
+    def _node(self, event: yaml.Event, depth: int) -> YamlValue:
         assert isinstance(event, yaml.NodeEvent) and event.start_mark
         where = self._label(event.start_mark.line + 1)
         if depth > limits.MAX_DEPTH:
@@ -141,25 +246,25 @@ class _Builder:
             if not event.style:
                 _refuse_typography(text, where)
             is_text = bool(event.style) if tag is None else tag in ("!", _TAG + "str")
-            node = Node(where, text if is_text else _plain_scalar(text), text)
+            node = YamlValue(where, text if is_text else _plain_scalar(text), text)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(where, items=self._children(depth))
+            node = YamlValue(where, items=self._children(depth))
         else:
-            node = Node(where, entries=_entries(self._children(depth)))
+            node = YamlValue(where, entries=_entries(self._children(depth)))
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _children(self, depth: int) -> list[Node]:
+    def _children(self, depth: int) -> list[YamlValue]:
         children = []
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             children.append(self._node(event, depth + 1))
         return children
 
 
-def _entries(keys_and_values: list[Node]) -> dict[str, Node]:
-    own: dict[str, Node] = {}
-    merged: dict[str, Node] = {}
+def _entries(keys_and_values: list[YamlValue]) -> dict[str, YamlValue]:
+    own: dict[str, YamlValue] = {}
+    merged: dict[str, YamlValue] = {}
     for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
         if not key.is_scalar:
             raise key.error("", f"expected a key, got {key.describe()}; quote text that holds braces")

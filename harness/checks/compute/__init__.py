@@ -11,9 +11,8 @@ from harness.checks.compute import speed, values
 from harness.checks.timing import figure
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec, Setting
-from harness.scenario.fields import Seconds
 from harness.scenario.job import Job
-from harness.scenario.options import Options
+from harness.scenario.options import Options, TimeSpan
 
 _OperationName = Literal["matmul", "linear", "conv2d", "attention", "sum", "amax", "transpose"]
 _DtypeName = Literal["float32", "float64", "float16", "bfloat16"]
@@ -31,7 +30,7 @@ class ComputeOptions(Options):
     memory: Annotated[ByteSize, Field(gt=0)] | None = Field(
         None, description="How much each rank fills with patterns (most of a GPU's free memory; 16MiB on the CPU)."
     )
-    seconds: Seconds | None = Field(None, description="Keep each device busy with checked products for this long.")
+    seconds: TimeSpan | None = Field(None, description="Keep each device busy with checked products for this long.")
     slow_ratio: float | None = Field(
         None, gt=1, description="A slow device takes this many times as long as its peers (1.3 on GPUs, 3 on CPUs)."
     )

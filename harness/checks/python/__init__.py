@@ -13,8 +13,8 @@ from harness.evidence.position import Locator
 from harness.evidence.run import Run
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
-from harness.scenario.node import quoted
 from harness.scenario.options import Options
+from harness.scenario.spelling import quoted
 
 _Reports = dict[int, dict[str, Any]]  # by rank
 

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from harness import wording
-from harness.scenario.node import quoted, suggestion
+from harness.scenario.spelling import quoted, suggestion
 
 PARAMETERS = ("rank", "world_size", "device", "backend", "seed")
 

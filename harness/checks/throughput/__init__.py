@@ -14,8 +14,8 @@ from harness.evidence.instruments import RecordPrecision, RecordSamples, RecordT
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.training import Samples, Step, Timing
 from harness.results.verdict import Finding
-from harness.scenario.fields import Seconds
 from harness.scenario.job import Job
+from harness.scenario.options import TimeSpan
 
 Metrics = dict[str, float]
 _Positive = Annotated[float, Field(gt=0)]
@@ -33,7 +33,7 @@ class ThroughputOptions(RateOptions):
     min_mfu: _Positive | None = Field(None, le=1, description="A floor for the share of the peak FLOPs, as in 0.4.")
     peak_flops: _Positive | None = Field(None, description="One device's peak FLOPs per second, as in 312e12.")
     straggler_ratio: float = Field(3, gt=1, description="A straggler computes this many times as long as the others,")
-    straggler_seconds: Seconds = Field(0.05, description="... and at least this much longer,")
+    straggler_seconds: TimeSpan = Field(0.05, description="... and at least this much longer,")
     straggler_steps: int = Field(3, ge=1, description="... in this many steps in a row.")
 
 

@@ -21,15 +21,15 @@ from _pytest.mark import ParameterSet
 
 
 @dataclass(frozen=True)
-class Place:
+class ModuleLocation:
     name: str
     file: str | None
     package_path: list[str] | None
 
 
 @dataclass(frozen=True)
-class Parcel:
-    places: list[Place]  # the packages above the test's module, and then the module
+class PickledTest:
+    places: list[ModuleLocation]  # the packages above the test's module, and then the module
     code: bytes  # of the module, with pytest's assertions
     names: list[str]  # of its classes, if any, and of the function
     parameters: dict[str, bytes | int]  # pickled, or else the index in `_written_values`
@@ -42,9 +42,9 @@ class Parcel:
         return base64.b64encode(pickle.dumps(self)).decode()
 
     @staticmethod
-    def unpacked(text: str) -> "Parcel":
-        parcel: Parcel = pickle.loads(base64.b64decode(text))
-        return parcel
+    def unpacked(text: str) -> "PickledTest":
+        pickled: PickledTest = pickle.loads(base64.b64decode(text))
+        return pickled
 
     def load(self) -> tuple[Callable[..., object], dict[str, Any]]:
         """In a rank: the test, and the values of its parameters."""
@@ -70,13 +70,13 @@ class Parcel:
 
 def pack(
     item: pytest.Function, parameters: Mapping[str, Any], from_the_rank: list[str], inherited: Mapping[str, str]
-) -> Parcel:
+) -> PickledTest:
     """`inherited` is the environment that the ranks start with."""
     module, classes = item.module, [node for node in item.listchain() if isinstance(node, pytest.Class)]
     owners = [module, *(node.obj for node in classes), item.function]
     parts = module.__name__.split(".")
     packages = filter(None, (sys.modules.get(".".join(parts[:length])) for length in range(1, len(parts))))
-    return Parcel(
+    return PickledTest(
         places=[_place(one) for one in (*packages, module)],
         code=_compiled(module.__file__, item.config.getoption("assertmode") == "rewrite"),
         names=[*(node.name for node in classes), item.originalname],
@@ -90,9 +90,9 @@ def pack(
     )
 
 
-def _place(module: ModuleType) -> Place:
+def _place(module: ModuleType) -> ModuleLocation:
     package_path = list(module.__path__) if hasattr(module, "__path__") else None
-    return Place(module.__name__, getattr(module, "__file__", None), package_path)
+    return ModuleLocation(module.__name__, getattr(module, "__file__", None), package_path)
 
 
 @cache
@@ -104,7 +104,7 @@ def _compiled(file: str, rewrite: bool) -> bytes:
     return marshal.dumps(compile(tree, file, "exec", dont_inherit=True, optimize=0))
 
 
-def _import(place: Place, code: bytes | None = None) -> ModuleType:
+def _import(place: ModuleLocation, code: bytes | None = None) -> ModuleType:
     """By file, since under `--import-mode=importlib` a test module's name leads nowhere."""
     loader = SourceFileLoader(place.name, place.file) if place.file else None
     spec = ModuleSpec(place.name, loader, origin=place.file)
