@@ -3,8 +3,8 @@
 from pydantic import Field
 
 from harness.checks.base import Definition, Judgement, Runs
-from harness.checks.collectives.cases import Case, is_supported
-from harness.checks.collectives.fields import DtypeName, Name, OpName, Size, Some, sized
+from harness.checks.collectives.cases import CollectiveCase, is_supported
+from harness.checks.collectives.fields import CountOrBytes, DtypeName, Name, OpName, Some, sized
 from harness.checks.collectives.judging import judge_plan
 from harness.scenario.job import Job
 from harness.scenario.options import Options
@@ -17,15 +17,15 @@ class AllReduceOptions(Options):
     dtypes: Some[Name[DtypeName]] = Field(
         ["float32", "float64", "float16", "bfloat16", "int32", "int64"], description="The tensors' dtypes."
     )
-    sizes: Some[Size] | None = Field(
+    sizes: Some[CountOrBytes] | None = Field(
         None, description="Elements, or a size such as 4MiB. Default: 1, a few thousand, and just over 4 MiB."
     )
 
 
 def judge(job: Job, options: AllReduceOptions, runs: Runs) -> Judgement:
-    plan: list[Case] = []
+    plan: list[CollectiveCase] = []
     for op in options.ops:
-        kinds = [Case("all_reduce", dtype, 1, op) for dtype in options.dtypes]
+        kinds = [CollectiveCase("all_reduce", dtype, 1, op) for dtype in options.dtypes]
         if "dtypes" not in options.model_fields_set:  # nobody asked for what the backend lacks
             kinds = [case for case in kinds if is_supported(case, runs.setting.backend)] or kinds
         for case in kinds:
@@ -36,8 +36,8 @@ def judge(job: Job, options: AllReduceOptions, runs: Runs) -> Judgement:
     return judge_plan("all_reduce", job, list(dict.fromkeys(plan)), runs)
 
 
-def _default_sizes(case: Case, world_size: int) -> list[Case]:
-    def ragged(size: int) -> Case:
+def _default_sizes(case: CollectiveCase, world_size: int) -> list[CollectiveCase]:
+    def ragged(size: int) -> CollectiveCase:
         """The next size that is odd and leaves a remainder when the ranks share it."""
         return case._replace(size=size + -size % (2 * world_size) + 1)
 

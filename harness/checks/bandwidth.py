@@ -7,17 +7,17 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe, skipped, unverified
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe_spec, skipped, unverified
 from harness.checks.collectives.cases import (
     CHUNKED,
     FUNCTIONS,
     REDUCTIONS,
-    Case,
+    CollectiveCase,
     element_bytes,
     is_supported,
     probe_options,
 )
-from harness.checks.collectives.fields import CallName, DtypeName, Name, Size, Some, in_bytes
+from harness.checks.collectives.fields import CallName, CountOrBytes, DtypeName, Name, Some, in_bytes
 from harness.checks.collectives.judging import judge_values
 from harness.checks.rates import RateOptions, cpu_wait
 from harness.checks.timing import duration, figure, percentile
@@ -31,8 +31,8 @@ _ALIGNMENT = 16  # bytes; nccl-tests rounds each rank's chunk down to this
 # Latency at the smallest size, and the rate at the largest.
 _HEADLINES = {"latency_p50_seconds": 0, "latency_p95_seconds": 0, "bus_gb_per_sec": -1}
 
-Rate = Annotated[float, Field(gt=0)]
-Series = dict[str, list[Any]]
+_Floor = Annotated[float, Field(gt=0)]
+_Curves = dict[str, list[Any]]
 
 
 class BandwidthOptions(RateOptions):
@@ -40,7 +40,7 @@ class BandwidthOptions(RateOptions):
         ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "send_recv"],
         description="The collectives to time.",
     )
-    sizes: Some[Size] = Field(
+    sizes: Some[CountOrBytes] = Field(
         ["1KiB", "16KiB", "256KiB", "4MiB", "16MiB"],
         validate_default=True,
         description="The whole buffer's size, in bytes or such as 16MiB. On NCCL, the default goes on to 1GiB.",
@@ -48,7 +48,7 @@ class BandwidthOptions(RateOptions):
     dtype: Name[DtypeName] = Field("float32", description="The tensors' dtype.")
     iterations: int = Field(20, ge=1, le=100_000, description="Timed calls at each size.")
     warmup: int = Field(3, ge=0, le=100_000, description="Untimed calls before them.")
-    min_bus_gb_per_sec: Rate | dict[Name[str], Rate] | None = Field(
+    min_bus_gb_per_sec: _Floor | dict[Name[str], _Floor] | None = Field(
         None, description="A floor at the largest size: one for all collectives, or one for each by name."
     )
 
@@ -77,7 +77,7 @@ def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
         return unverified("no_cases", message, "Name another `dtype`, or other `calls`.")
 
     asked = probe_options(cases, job.world_size) | {"warmup": options.warmup, "iterations": options.iterations}
-    run = runs.get(probe(job, "bandwidth", "harness.rank.probes.bandwidth:probe", asked, any_algorithm=True))
+    run = runs.get(probe_spec(job, "bandwidth", "harness.rank.probes.bandwidth:probe", asked, any_algorithm=True))
     values = judge_values(run, cases, backend)
     if values.status != "pass":
         return values
@@ -103,7 +103,7 @@ def _bus_factor(call: str, world_size: int) -> float:
     return 2 * share if call == "all_reduce" else share if call in CHUNKED else 1
 
 
-def _cases(options: BandwidthOptions, world_size: int) -> list[Case]:
+def _cases(options: BandwidthOptions, world_size: int) -> list[CollectiveCase]:
     """For each call, from the smallest size to the largest."""
     cases = []
     for call in options.calls:
@@ -112,17 +112,19 @@ def _cases(options: BandwidthOptions, world_size: int) -> list[Case]:
             if call in CHUNKED and chunk > _ALIGNMENT:
                 chunk -= chunk % _ALIGNMENT
             elements = max(1, chunk // element_bytes(options.dtype))
-            cases.append(Case(FUNCTIONS[call][0], options.dtype, elements, "sum" if call in REDUCTIONS else None))
+            cases.append(
+                CollectiveCase(FUNCTIONS[call][0], options.dtype, elements, "sum" if call in REDUCTIONS else None)
+            )
     return list(dict.fromkeys(cases))
 
 
-def _series(cases: Sequence[Case], ranks: Sequence[RankEvidence], world_size: int) -> Series:
+def _series(cases: Sequence[CollectiveCase], ranks: Sequence[RankEvidence], world_size: int) -> _Curves:
     seconds: list[list[float]] = [[] for _ in cases]
     for rank in ranks:
         for seen in rank.observations:
             if seen["kind"] == "timed":
                 seconds[seen["case"]] += seen["seconds"]
-    series: Series = {}
+    series: _Curves = {}
     for case, times in zip(cases, seconds, strict=True):
         size = case.buffer_bytes(world_size)
         rate = size / statistics.fmean(times) / 1e9
@@ -138,7 +140,7 @@ def _series(cases: Sequence[Case], ranks: Sequence[RankEvidence], world_size: in
     return series
 
 
-def _metrics(series: Series) -> dict[str, float]:
+def _metrics(series: _Curves) -> dict[str, float]:
     """Each name holds its size, so that a baseline is never held against another size's rate."""
     metrics = {}
     for key, values in series.items():
@@ -149,7 +151,7 @@ def _metrics(series: Series) -> dict[str, float]:
     return metrics
 
 
-def _below_floors(series: Series, options: BandwidthOptions) -> list[Finding]:
+def _below_floors(series: _Curves, options: BandwidthOptions) -> list[Finding]:
     return [
         Finding(
             code="below_floor",
@@ -164,12 +166,12 @@ def _below_floors(series: Series, options: BandwidthOptions) -> list[Finding]:
     ]
 
 
-def _rate(series: Series, call: str) -> str:
+def _rate(series: _Curves, call: str) -> str:
     rate, size = series[f"{call}/bus_gb_per_sec"][-1], series[f"{call}/bytes"][-1]
     return f"{call} has a bus bandwidth of {figure(rate)} GB/s at {wording.size(size)}"
 
 
-def _coverage(series: Series, options: BandwidthOptions) -> str:
+def _coverage(series: _Curves, options: BandwidthOptions) -> str:
     call = options.calls[0]
     latency, sizes = series[f"{call}/latency_p50_seconds"][0], series[f"{call}/bytes"]
     return (

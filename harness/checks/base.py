@@ -106,12 +106,20 @@ def undecided(obstacle: Unverified, **details: Any) -> Judgement:
     return unverified(obstacle.reason, obstacle.message, obstacle.hint, retry=obstacle.retry, **details)
 
 
-def probe(
+def probe_spec(
     job: Job, name: str, function: str, options: Mapping[str, Any] | None = None, *, any_algorithm: bool = False
 ) -> RunSpec:
     """The spec of a run that calls `function` (module:name) on each of the job's ranks."""
     program = Probe(function=function, options=dict(options or {}), any_algorithm=any_algorithm)
     return RunSpec(name=name, world_size=job.world_size, program=program)
+
+
+def try_run(runs: Runs, spec: RunSpec) -> Run | None:
+    """For a run that can add to a verdict, and whose failure to start takes nothing from it."""
+    try:
+        return runs.get(spec)
+    except Unverified:
+        return None
 
 
 def require_complete(run: Run) -> None:

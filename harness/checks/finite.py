@@ -6,7 +6,7 @@ from itertools import takewhile
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed
 from harness.checks.operators import with_nonfinite_operator
-from harness.checks.training import observe, require_training, training
+from harness.checks.training import get_training_run, require_training, training_program
 from harness.evidence.instruments import InjectFaults, RecordLocalGradients
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
@@ -30,7 +30,7 @@ def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judgement:
         return failed([with_nonfinite_operator(job, runs, _finding(job, runs, run, min(spoiled)))])
     if finding := _stopped_training(run):
         return failed([with_nonfinite_operator(job, runs, finding)])
-    require_training(observe(runs, runs.main))
+    require_training(get_training_run(runs, runs.main))
     steps = max(len(rank.steps) for rank in run.ranks)
     tensors = len({name for rank in run.ranks for step in rank.steps for name in step[Gradients].norms})
     skipped = max(rank.overview.skipped_steps for rank in run.ranks)
@@ -130,7 +130,7 @@ def _origin(job: Job, runs: Runs, steps: dict[int, Step], affected: list[int], n
         )
     if len(affected) < len(steps):
         return affected, "The other ranks' gradients were finite, so it arose after the reduction, or without one."
-    program = training(job, runs.setting, steps=number).with_instruments(
+    program = training_program(job, runs.setting, steps=number).with_instruments(
         RecordLocalGradients(), InjectFaults(faults=job.step_faults)
     )
     traced = _steps_at(

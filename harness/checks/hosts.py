@@ -9,8 +9,17 @@ from typing import Any, Literal
 from pydantic import Field
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, concluded, probe, require_complete, skipped, unverified
-from harness.checks.training import group_ranks_by, minority
+from harness.checks.base import (
+    Definition,
+    Judgement,
+    Runs,
+    concluded,
+    probe_spec,
+    require_complete,
+    skipped,
+    unverified,
+)
+from harness.checks.ranks import group_ranks_by, minority
 from harness.evidence.run import RankEvidence, Run
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
@@ -26,7 +35,7 @@ class HostsOptions(Options):
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeFacts:
     ranks: list[RankEvidence]
     facts: dict[str, Any]
 
@@ -43,13 +52,14 @@ class Node:
 
 
 def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
-    run = runs.get(probe(job, "hosts", "harness.rank.probes.hosts:probe"))
+    run = runs.get(probe_spec(job, "hosts", "harness.rank.probes.hosts:probe"))
     require_complete(run)
     per_node = job.world_size // job.nodes
     if not all(rank.observations for rank in run.ranks[::per_node]):
         return unverified("missing_cases", "not every node described itself")
     nodes = [
-        Node(run.ranks[first.rank : first.rank + per_node], first.observations[0]) for first in run.ranks[::per_node]
+        NodeFacts(run.ranks[first.rank : first.rank + per_node], first.observations[0])
+        for first in run.ranks[::per_node]
     ]
     # Local nodes share one machine. Cloned images may share a name, and nothing else.
     machines = list({repr([node.host, node.facts["gpus"], node.facts["ports"]]): node for node in nodes}.values())
@@ -74,7 +84,7 @@ def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
     )
 
 
-def _unseen_gpus(job: Job, runs: Runs, nodes: Sequence[Node]) -> Judgement | None:
+def _unseen_gpus(job: Job, runs: Runs, nodes: Sequence[NodeFacts]) -> Judgement | None:
     for node in nodes:
         is_nvidia = runs.setting.device == "cuda" and node.facts["settings"]["CUDA"]
         if is_nvidia and (why := node.facts.get("no_nvml")):
@@ -87,7 +97,7 @@ def _unseen_gpus(job: Job, runs: Runs, nodes: Sequence[Node]) -> Judgement | Non
     return None
 
 
-def _without_rank(job: Job, run: Run, nodes: Sequence[Node]) -> Iterator[Finding]:
+def _without_rank(job: Job, run: Run, nodes: Sequence[NodeFacts]) -> Iterator[Finding]:
     """`world_size: auto` counts the GPUs that torch sees, and NVML sees those that are hidden from it too."""
     used = {rank.environment.get("gpu_uuid") for rank in run.ranks} - {None}
     for node in nodes if used and job.is_auto_sized and not job.ranks_per_node else ():
@@ -101,7 +111,7 @@ def _without_rank(job: Job, run: Run, nodes: Sequence[Node]) -> Iterator[Finding
             )
 
 
-def _of_gpu(node: Node, gpu: dict[str, Any]) -> Iterator[Finding]:
+def _of_gpu(node: NodeFacts, gpu: dict[str, Any]) -> Iterator[Finding]:
     def finding(code: str, problem: str, hint: str, severity: Literal["error", "warning"] = "error") -> Finding:
         uuid = gpu.get("uuid")
         rank = next((rank.rank for rank in node.ranks if uuid and rank.environment.get("gpu_uuid") == uuid), None)
@@ -135,7 +145,7 @@ def _is_up(port: dict[str, str]) -> bool:
     return port["state"].startswith("ACTIVE")
 
 
-def _ports_down(nodes: Sequence[Node], options: HostsOptions) -> Iterator[Finding]:
+def _ports_down(nodes: Sequence[NodeFacts], options: HostsOptions) -> Iterator[Finding]:
     """Many machines have ports that were never cabled. Those are down on every node, beside others that are up."""
     up = {name for node in nodes for name, port in node.facts["ports"].items() if _is_up(port)}
     unused: dict[str, None] = {}
@@ -164,7 +174,7 @@ def _ports_down(nodes: Sequence[Node], options: HostsOptions) -> Iterator[Findin
         )
 
 
-def _differences(nodes: Sequence[Node], options: HostsOptions) -> Iterator[Finding]:
+def _differences(nodes: Sequence[NodeFacts], options: HostsOptions) -> Iterator[Finding]:
     settings = [node.settings for node in nodes]
     for name in dict.fromkeys(name for own in settings for name in own if not _is_ignored(name, options)):
         known = [

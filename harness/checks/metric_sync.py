@@ -14,7 +14,7 @@ from harness.checks.base import (
     Runs,
     failed,
     passed,
-    probe,
+    probe_spec,
     require_complete,
     skipped,
     unverified,
@@ -46,7 +46,7 @@ class MetricSyncOptions(Options):
 def judge(job: Job, options: MetricSyncOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "one rank has nothing to sync with")
-    run = runs.get(probe(job, "metric_sync", "harness.rank.probes.metric_sync:probe"))
+    run = runs.get(probe_spec(job, "metric_sync", "harness.rank.probes.metric_sync:probe"))
     # Only with every rank's samples is the answer known.
     require_complete(run)
     if missing := [rank.rank for rank in run.ranks if {"kind": "done"} not in rank.observations]:

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.checks.base import Runs
-from harness.checks.short_run import try_run
-from harness.checks.training import training
+from harness.checks.base import Runs, try_run
+from harness.checks.training import training_program
 from harness.evidence.instruments import InjectFaults, TraceOperators
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
@@ -16,7 +15,7 @@ from harness.scenario.job import Job
 
 
 def trace(job: Job, runs: Runs, step: int, name: str = "operators", swap_hash_seeds: bool = False) -> Run | None:
-    program = training(job, runs.setting, steps=step, swap_hash_seeds=swap_hash_seeds)
+    program = training_program(job, runs.setting, steps=step, swap_hash_seeds=swap_hash_seeds)
     program = program.with_instruments(TraceOperators(step=step), InjectFaults(faults=job.step_faults))
     return try_run(runs, RunSpec(name=name, world_size=job.world_size, program=program, counts_for_liveness=False))
 
@@ -58,7 +57,7 @@ def with_differing_operator(job: Job, runs: Runs, finding: Finding) -> Finding:
 
 
 @dataclass(frozen=True)
-class Difference:
+class DifferingCall:
     call: Operator
     has_same_inputs: bool
 
@@ -67,12 +66,12 @@ class Difference:
         return f"the first operator {which} is {describe(self.call)}"
 
 
-def first_difference(calls: Sequence[Operator], others: Sequence[Operator]) -> Difference | None:
+def first_difference(calls: Sequence[Operator], others: Sequence[Operator]) -> DifferingCall | None:
     """Calls are paired by their place, so that one run may make some that the other does not."""
     theirs = dict(_by_place(others))
     for place, call in _by_place(calls):
         if (other := theirs.get(place)) and other.outputs != call.outputs:
-            return Difference(call, other.inputs == call.inputs)
+            return DifferingCall(call, other.inputs == call.inputs)
     return None
 
 

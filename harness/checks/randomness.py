@@ -5,8 +5,9 @@ from itertools import combinations
 
 from harness import wording
 from harness.checks import short_run
-from harness.checks.base import Definition, Judgement, Runs, concluded, records, skipped, unreached
-from harness.checks.training import data_ranks, observe, require_training, training, undeclared_model_parallelism
+from harness.checks.base import Definition, Judgement, Runs, concluded, records, skipped, try_run, unreached
+from harness.checks.ranks import data_ranks, undeclared_model_parallelism
+from harness.checks.training import get_training_run, require_training, training_program
 from harness.errors import Unverified
 from harness.evidence.instruments import RecordGenerators, RecordNoise, RecordPhases, RecordRandomTensors, RecordSamples
 from harness.evidence.run import RankEvidence, Run
@@ -41,7 +42,7 @@ def judge(job: Job, options: RandomnessOptions, runs: Runs) -> Judgement:
     if findings:
         return concluded(list(findings.values()), "")
     try:
-        require_training(main := observe(runs, runs.main))
+        require_training(main := get_training_run(runs, runs.main))
     except Unverified as obstacle:
         return unreached(job, obstacle.reason, obstacle.message, obstacle.hint)
     streams = [stream for run in both for rank in run.ranks if rank.steps for stream in rank[Noise].streams]
@@ -139,10 +140,10 @@ def _share_a_generator(one: RankEvidence, other: RankEvidence) -> bool:
 
 
 def _same_tensors(job: Job, runs: Runs, one: RankEvidence, other: RankEvidence) -> Finding | None:
-    program = training(job, runs.setting, steps=min(3, job.workload.steps)).with_instruments(RecordRandomTensors())
-    run = short_run.try_run(
-        runs, RunSpec(name="noise", world_size=job.world_size, program=program, counts_for_liveness=False)
+    program = training_program(job, runs.setting, steps=min(3, job.workload.steps)).with_instruments(
+        RecordRandomTensors()
     )
+    run = try_run(runs, RunSpec(name="noise", world_size=job.world_size, program=program, counts_for_liveness=False))
     for ours, theirs in zip(*(run.ranks[rank.rank].steps if run else () for rank in (one, other)), strict=False):
         for digest, location in ours[RandomTensors].locations.items():
             if digest in theirs[RandomTensors].locations:

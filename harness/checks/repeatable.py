@@ -4,7 +4,7 @@ from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, require_complete, unverified
 from harness.checks.operators import with_differing_operator
 from harness.checks.reruns import Divergence, first_divergence, same_samples, tensors_after
-from harness.checks.training import observe, require_training, training
+from harness.checks.training import get_training_run, require_training, training_program
 from harness.evidence.instruments import RecordGenerators, RecordSamples
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
@@ -28,9 +28,9 @@ class RepeatableOptions(Options):
 
 
 def judge(job: Job, options: RepeatableOptions, runs: Runs) -> Judgement:
-    first = observe(runs, runs.main)
+    first = get_training_run(runs, runs.main)
     require_complete(first)
-    program = training(job, runs.setting, swap_hash_seeds=True).with_instruments(*_RECORDERS)
+    program = training_program(job, runs.setting, swap_hash_seeds=True).with_instruments(*_RECORDERS)
     second = runs.get(RunSpec(name="rerun", world_size=job.world_size, program=program))
     if divergence := first_divergence(first, second, to_the_end=second.complete):
         return _explain(job, runs, first, second, divergence)
@@ -141,7 +141,7 @@ def _seeds_nothing(first: Run, second: Run) -> bool:
 def _follows_hash_seed(job: Job, runs: Runs, first: Run, divergence: Divergence) -> bool:
     if job.faults or not isinstance(job.workload, Script):
         return False
-    program = training(job, runs.setting, steps=min(job.workload.steps, divergence.step + 2))
+    program = training_program(job, runs.setting, steps=min(job.workload.steps, divergence.step + 2))
     third = runs.get(
         RunSpec(name="same hash seeds", world_size=job.world_size, program=program, counts_for_liveness=False)
     )

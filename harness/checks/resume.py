@@ -8,7 +8,7 @@ from pydantic import Field
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, require_complete, unverified
 from harness.checks.reruns import Divergence, first_divergence, same_samples
-from harness.checks.training import observe, require_training, training
+from harness.checks.training import get_training_run, require_training, training_program
 from harness.errors import Unverified, UsageError
 from harness.evidence.instruments import KeepBucketOrder, RecordGenerators, RecordSamples, RecordState
 from harness.evidence.run import Run
@@ -77,18 +77,18 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
         """The script is told to reach `told` steps, and is stopped after `limit`."""
         args = (*script.args, *_with_save_step([*options.args, *more], script.steps))
         view = None if name == "straight" else "resume"
-        program = training(job, runs.setting, replace(script, args=args, steps=told), steps=limit, view=view)
+        program = training_program(job, runs.setting, replace(script, args=args, steps=told), steps=limit, view=view)
         return RunSpec(name=name, world_size=job.world_size, program=program.with_instruments(*instruments))
 
     half_way, never = script.steps // 2, _OPTIMIZERS * script.steps + 1
     if options.saves_on_the_way():
-        require_training(straight := observe(runs, spec("straight", script.steps, script.steps)))
-        require_training(half := observe(runs, spec("first half", script.steps, half_way + 1)))
+        require_training(straight := get_training_run(runs, spec("straight", script.steps, script.steps)))
+        require_training(half := get_training_run(runs, spec("first half", script.steps, half_way + 1)))
         cut, total = half_way, len(straight.ranks[0].steps)
         limit = total - cut
     else:
-        straight = _ended_by_itself(observe(runs, spec("straight", script.steps, never)), script.steps)
-        half = _ended_by_itself(observe(runs, spec("first half", half_way, never)), half_way)
+        straight = _ended_by_itself(get_training_run(runs, spec("straight", script.steps, never)), script.steps)
+        half = _ended_by_itself(get_training_run(runs, spec("first half", half_way, never)), half_way)
         cut, total, limit = len(half.ranks[0].steps), len(straight.ranks[0].steps), never
     if cut >= total:
         raise _does_not_stop(half_way)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from pydantic import Field
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe, require_complete
-from harness.checks.training import group_ranks_by, minority
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe_spec, require_complete
+from harness.checks.ranks import group_ranks_by, minority
 from harness.errors import Unverified
 from harness.evidence.run import Run
 from harness.results.verdict import Finding
@@ -30,7 +30,7 @@ class SeedingOptions(Options):
     epochs: int = Field(2, ge=2, le=100, description="Passes over the loader.")
 
 
-class _Stream(NamedTuple):
+class _StreamKey(NamedTuple):
     generator: str
     rank: int
     epoch: int | None  # None, like `worker`, in the rank's own process
@@ -42,11 +42,11 @@ class _Stream(NamedTuple):
         return f"rank {self.rank}{inside}"
 
 
-_Draws = dict[_Stream, tuple[float, ...]]
+_DrawsByStream = dict[_StreamKey, tuple[float, ...]]
 
 
 @dataclass(frozen=True)
-class _Fault:
+class _StreamFault:
     code: str
     generator: str
     message: str  # about this generator's stream
@@ -57,7 +57,7 @@ def judge(job: Job, options: SeedingOptions, runs: Runs) -> Judgement:
     group_size = job.world_size // job.data_parallel_size
     asked = options.model_dump() | {"model_group_size": group_size, "determinism": job.determinism.model_dump()}
     first, second = (
-        _draws(runs.get(probe(job, name, "harness.rank.probes.seeding:probe", asked)), options)
+        _draws(runs.get(probe_spec(job, name, "harness.rank.probes.seeding:probe", asked)), options)
         for name in ("seeding", "seeding again")
     )
     faults = [*_unrepeated(first, second), *_disagreements(first, group_size), *_overlaps(first, group_size)]
@@ -67,39 +67,39 @@ def judge(job: Job, options: SeedingOptions, runs: Runs) -> Judgement:
     return passed(_coverage(job, options, first, group_size), metrics={"streams": len(first)})
 
 
-def _draws(run: Run, options: SeedingOptions) -> _Draws:
+def _draws(run: Run, options: SeedingOptions) -> _DrawsByStream:
     require_complete(run)
     due = 1 + options.workers * options.epochs
     if missing := [rank.rank for rank in run.ranks if len(rank.observations) != due]:
         raise Unverified("missing_streams", f"{wording.ranks(missing)} did not report every stream")
     return {
-        _Stream(generator, rank.rank, seen["epoch"], seen["worker"]): tuple(values)
+        _StreamKey(generator, rank.rank, seen["epoch"], seen["worker"]): tuple(values)
         for rank in run.ranks
         for seen in rank.observations
         for generator, values in seen["draws"].items()
     }
 
 
-def _unrepeated(first: _Draws, second: _Draws) -> Iterator[_Fault]:
+def _unrepeated(first: _DrawsByStream, second: _DrawsByStream) -> Iterator[_StreamFault]:
     for stream, values in first.items():
         if second.get(stream) != values:
             message = f"of {stream.place} differs in a second run with the same seed"
-            yield _Fault("not_repeatable", stream.generator, message, [stream.rank])
+            yield _StreamFault("not_repeatable", stream.generator, message, [stream.rank])
 
 
-def _disagreements(draws: _Draws, group_size: int) -> Iterator[_Fault]:
+def _disagreements(draws: _DrawsByStream, group_size: int) -> Iterator[_StreamFault]:
     for stream in (stream for stream in draws if stream.rank % group_size == 0):
         members = range(stream.rank, stream.rank + group_size)
         sides = group_ranks_by((rank, draws.get(stream._replace(rank=rank))) for rank in members)
         if len(sides) > 1:
             odd, usual = stream._replace(rank=sides[1][0]), sides[0][0]
             message = f"of {odd.place} differs from rank {usual}'s, in the same model-parallel group"
-            yield _Fault("group_disagrees", stream.generator, message, minority(sides) or members)
+            yield _StreamFault("group_disagrees", stream.generator, message, minority(sides) or members)
 
 
-def _overlaps(draws: _Draws, group_size: int) -> Iterator[_Fault]:
+def _overlaps(draws: _DrawsByStream, group_size: int) -> Iterator[_StreamFault]:
     """Any value in common counts, so that a stream which only lags behind another is caught too."""
-    owners: dict[tuple[str, float], _Stream] = {}
+    owners: dict[tuple[str, float], _StreamKey] = {}
     for stream, values in draws.items():
         for other in dict.fromkeys(owners.setdefault((stream.generator, value), stream) for value in values):
             if other.rank // group_size != stream.rank // group_size:
@@ -111,12 +111,12 @@ def _overlaps(draws: _Draws, group_size: int) -> Iterator[_Fault]:
             else:
                 continue
             message = f"of {stream.place} repeats that of {other.place}"
-            yield _Fault(code, stream.generator, message, [other.rank, stream.rank])
+            yield _StreamFault(code, stream.generator, message, [other.rank, stream.rank])
 
 
-def _findings(faults: Sequence[_Fault]) -> list[Finding]:
+def _findings(faults: Sequence[_StreamFault]) -> list[Finding]:
     """One for each kind of fault, told by its first case."""
-    alike: dict[str, list[_Fault]] = defaultdict(list)
+    alike: dict[str, list[_StreamFault]] = defaultdict(list)
     for fault in faults:
         alike[fault.code].append(fault)
     findings = []
@@ -131,7 +131,7 @@ def _findings(faults: Sequence[_Fault]) -> list[Finding]:
     return findings
 
 
-def _coverage(job: Job, options: SeedingOptions, draws: _Draws, group_size: int) -> str:
+def _coverage(job: Job, options: SeedingOptions, draws: _DrawsByStream, group_size: int) -> str:
     apart = [
         wording.count(number, noun)
         for noun, number in {

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from harness import wording
-from harness.checks.base import Runs
-from harness.checks.training import data_ranks, training
-from harness.errors import Unverified
+from harness.checks.base import Runs, try_run
+from harness.checks.ranks import data_ranks
+from harness.checks.training import training_program
 from harness.evidence import instruments
 from harness.evidence.instruments import Recorder, RecordEvaluations, RecordPhases, ShortenDatasets
 from harness.evidence.phases import Phases
@@ -38,7 +38,7 @@ class Plan:
         if runs.main.has(RecordEvaluations) and name == NAME:
             kept.append(RecordEvaluations(folder="evaluations-of-short-epochs"))
         steps = self.steps * (job.world_size if world_size == 1 else 1)
-        program = training(job, runs.setting, world_size=world_size, steps=steps)
+        program = training_program(job, runs.setting, world_size=world_size, steps=steps)
         return RunSpec(
             name=name,
             world_size=world_size or job.world_size,
@@ -89,14 +89,6 @@ def short_run(job: Job, runs: Runs) -> Run | None:
     if not (planned := plan(job, runs.get(runs.main))):
         return None
     return try_run(runs, planned.spec(job, runs))
-
-
-def try_run(runs: Runs, spec: RunSpec) -> Run | None:
-    """For a run that can add to a verdict, and whose failure to start takes nothing from it."""
-    try:
-        return runs.get(spec)
-    except Unverified:
-        return None
 
 
 def both_runs(job: Job, runs: Runs) -> list[Run]:

@@ -1,7 +1,7 @@
 """The training runs that several checks share, and what must hold before one can pass."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from harness import wording
 from harness.checks.base import Runs, require_complete
@@ -14,9 +14,9 @@ from harness.evidence.instruments import (
     RecordPortableDigests,
     RecordWeights,
 )
-from harness.evidence.run import RankEvidence, Run
+from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec, Setting, Training
-from harness.evidence.training import Gradients, Layout, TensorInfo, Weights
+from harness.evidence.training import Gradients
 from harness.scenario import fill_placeholders
 from harness.scenario.job import BuiltIn, Job, Workload
 from harness.scenario.workload import for_one_process
@@ -24,11 +24,10 @@ from harness.workloads import shapes
 
 MAIN = "training"
 _LINES_SHOWN = 6
-T = TypeVar("T")
 _ALWAYS = (RecordWeights(), RecordGradients(), RecordLayout())
 
 
-def training(
+def training_program(
     job: Job, setting: Setting, workload: Workload | None = None, world_size: int | None = None, **changes: Any
 ) -> Training:
     """The job's workload, or another, as a program. A world size of 1 gives the unsplit reference."""
@@ -72,11 +71,13 @@ def main_spec(job: Job, setting: Setting, recorders: Iterable[Recorder]) -> RunS
     faults = [InjectFaults(faults=job.step_faults)] if job.step_faults else []
     recorders = [*recorders, *[RecordPortableDigests()] * (setting.device == "cuda")]
     return RunSpec(
-        name=MAIN, world_size=job.world_size, program=training(job, setting).with_instruments(*recorders, *faults)
+        name=MAIN,
+        world_size=job.world_size,
+        program=training_program(job, setting).with_instruments(*recorders, *faults),
     )
 
 
-def observe(runs: Runs, spec: RunSpec) -> Run:
+def get_training_run(runs: Runs, spec: RunSpec) -> Run:
     """The run, if it shows distributed training at all. It may have broken off, and still show a fault."""
     run = runs.get(spec)
     if not any(rank.steps for rank in run.ranks):
@@ -105,73 +106,6 @@ def require_training(run: Run) -> None:
             "no step had a gradient other than zero or NaN, so nothing was trained",
             "Check that the optimizer holds the model's parameters, and that zero_grad does not follow backward.",
         )
-
-
-def tensors_of(rank: RankEvidence) -> dict[str, TensorInfo]:
-    return {name: info for step in rank.steps for name, info in step[Weights].new.items()}
-
-
-def unused_tensors(rank: RankEvidence) -> list[str]:
-    """That an optimizer holds, though they are in no module and never get a gradient."""
-    with_gradients = {name for step in rank.steps for name in step[Gradients].norms}
-    return [name for step in rank.steps for name in step[Weights].outside_modules if name not in with_gradients]
-
-
-def model_signature(rank: RankEvidence) -> int:
-    """Equal on ranks that hold the same part of a model, whatever the order of its layers."""
-    first = rank.steps[0][Weights].new if rank.steps else {}
-    return hash((stages_of(rank), frozenset((name, *info.shape) for name, info in first.items())))
-
-
-def stages_of(rank: RankEvidence) -> tuple[int, ...]:
-    return tuple(rank[Layout].stages) if rank.steps else ()
-
-
-def undeclared_model_parallelism(job: Job, run: Run) -> Unverified | None:
-    """Ranks that split a model by hand hold other weights and share their samples, which is a fault anywhere else."""
-    if job.model_parallel_size > 1 or not all(rank.steps for rank in run.ranks):
-        return None
-    if any(rank[Layout].ddp or stages_of(rank) or _is_sharded(rank) for rank in run.ranks):
-        return None
-    one, other = (rank.steps[0] for rank in (run.ranks[0], run.ranks[min(1, len(run.ranks) - 1)]))
-    same_loss = one.loss is not None and one.loss == other.loss and one[Weights].initial != other[Weights].initial
-    if not (same_loss or run.ranks[0][Layout].collectives_in_forward):
-        return None
-    sign = "get the same loss from different weights" if same_loss else "communicate inside the model's forward pass"
-    return Unverified(
-        "model_parallel",
-        f"the ranks {sign}, so they may hold parts of one model, and which of them do is unknown",
-        "Set model_parallel_size to the number of consecutive ranks that hold one model.",
-        ("--set", f"model_parallel_size={job.world_size}"),
-    )
-
-
-def _is_sharded(rank: RankEvidence) -> bool:
-    return any(info.sharded for info in tensors_of(rank).values())
-
-
-def data_ranks(run: Run) -> list[RankEvidence]:
-    """One rank for each share of the data."""
-    leaders: dict[int, RankEvidence] = {}
-    for rank in run.ranks:
-        data_rank = rank[Layout].data_rank if rank.steps else None
-        leaders.setdefault(rank.rank if data_rank is None else data_rank, rank)
-    return list(leaders.values())
-
-
-def group_ranks_by(opinions: Iterable[tuple[int, T]]) -> list[list[int]]:
-    """Ranks grouped by what they hold, the largest group first."""
-    groups: dict[T, list[int]] = {}
-    for rank, opinion in opinions:
-        groups.setdefault(opinion, []).append(rank)
-    return sorted(groups.values(), key=lambda group: -len(group))
-
-
-def minority(groups: list[list[int]]) -> list[int]:
-    """The ranks outside the largest group, if it is larger than any other."""
-    if len(groups) < 2 or len(groups[0]) == len(groups[1]):
-        return []
-    return sorted(rank for group in groups[1:] for rank in group)
 
 
 def _no_steps(run: Run) -> Unverified:

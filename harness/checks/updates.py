@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from harness import wording
 from harness.checks import short_run
-from harness.checks.base import Definition, Judgement, Runs, concluded, records, unreached
-from harness.checks.training import data_ranks, observe, require_training, tensors_of, training, unused_tensors
+from harness.checks.base import Definition, Judgement, Runs, concluded, records, try_run, unreached
+from harness.checks.ranks import data_ranks, tensors_of, unused_tensors
+from harness.checks.training import get_training_run, require_training, training_program
 from harness.errors import Unverified
 from harness.evidence.instruments import PoisonBackward, RecordUpdates
 from harness.evidence.replay import LossTerm
@@ -41,7 +42,7 @@ def judge(job: Job, options: UpdatesOptions, runs: Runs) -> Judgement:
     findings += [finding for one in short_run.both_runs(job, runs) for finding in _plateau_on_own_metric(one)][:1]
     if not any(finding.severity == "error" for finding in findings):
         try:
-            require_training(observe(runs, runs.main))
+            require_training(get_training_run(runs, runs.main))
         except Unverified as obstacle:
             return unreached(job, obstacle.reason, obstacle.message, obstacle.hint)
     steps = max(len(rank.steps) for rank in run.ranks)
@@ -110,9 +111,9 @@ def _cleared_unused(job: Job, runs: Runs, run: Run) -> list[Finding]:
         return []
     cleared = step[Updates].cleared
     poison = PoisonBackward(step=step.number, passes=list(cleared))
-    program = training(job, runs.setting, steps=step.number + 1).with_instruments(poison)
+    program = training_program(job, runs.setting, steps=step.number + 1).with_instruments(poison)
     spec = RunSpec(name="unused gradients", world_size=job.world_size, program=program, counts_for_liveness=False)
-    poisoned = short_run.try_run(runs, spec)
+    poisoned = try_run(runs, spec)
     taken = poisoned.ranks[rank.rank].steps[step.number - 1 :] if poisoned else []
     if not taken or taken[0].backward_passes != step.backward_passes or taken[0].skipped:
         return []

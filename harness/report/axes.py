@@ -9,7 +9,7 @@ _Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     low: float
     high: float
     labels: dict[float, str]
@@ -26,21 +26,21 @@ class Axis:
         return [(self.place(value), label) for value, label in self.labels.items()]
 
 
-def counting(first: int, last: int, most_ticks: int = 7) -> Axis:
+def counting(first: int, last: int, most_ticks: int = 7) -> ChartAxis:
     """For ranks and steps: each number is the middle of a cell."""
     stride = max(1, int(_round_stride((last - first) / most_ticks)))
     numbers = range(-(-first // stride) * stride, last + 1, stride)
-    return Axis(first - 0.5, last + 0.5, {number: str(number) for number in numbers})
+    return ChartAxis(first - 0.5, last + 0.5, {number: str(number) for number in numbers})
 
 
-def from_zero(values: Iterable[float]) -> Axis:
+def from_zero(values: Iterable[float]) -> ChartAxis:
     top = max(_ordinary(values), default=1)
     stride = _round_stride(top / 4)
     marks = [stride * index for index in range(math.ceil(top / stride) + 1)]
-    return Axis(0, marks[-1], {mark: f"{mark:g}" for mark in marks})
+    return ChartAxis(0, marks[-1], {mark: f"{mark:g}" for mark in marks})
 
 
-def decades(values: Sequence[float]) -> Axis:
+def decades(values: Sequence[float]) -> ChartAxis:
     """Logarithmic. An exact zero, and a value that is not finite, each get a row of their own."""
     ordinary = _ordinary(values) or [1.0]
     low = math.floor(math.log10(min(ordinary)))
@@ -51,14 +51,14 @@ def decades(values: Sequence[float]) -> Axis:
         labels[min(labels) / 10**stride] = "0"
     if not all(map(math.isfinite, values)):
         labels[max(labels) * 10**stride] = "NaN/∞"
-    return Axis(min(labels), max(labels), labels, is_logarithmic=True)
+    return ChartAxis(min(labels), max(labels), labels, is_logarithmic=True)
 
 
-def logarithmic(values: Iterable[float], label: Callable[[float], str]) -> Axis:
+def logarithmic(values: Iterable[float], label: Callable[[float], str]) -> ChartAxis:
     """Its ticks are some of the values themselves."""
     distinct = sorted(set(_ordinary(values))) or [1.0]
     labels = {value: label(value) for value in distinct[:: math.ceil(len(distinct) / 4)]}
-    return Axis(distinct[0] / 1.5, distinct[-1] * 1.5, labels, is_logarithmic=True)
+    return ChartAxis(distinct[0] / 1.5, distinct[-1] * 1.5, labels, is_logarithmic=True)
 
 
 def groups(items: Sequence[_Item], most: int) -> list[Sequence[_Item]]:

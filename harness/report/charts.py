@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from harness import wording
 from harness.report import axes
-from harness.report.axes import Axis
+from harness.report.axes import ChartAxis
 from harness.results.verdict import Check, JobResult, RankVerdict
 
 _MOST_RANKS = 64
@@ -17,11 +17,11 @@ _MOST_DOTS = 40
 _COLOURS = 6
 _SHADES = 4
 
-_Series = list[float | None]
+_Values = list[float | None]
 
 
 @dataclass(frozen=True)
-class Shape:
+class Mark:
     """A box, or a dot if it has no size. `y` counts from the top."""
 
     style: str
@@ -38,20 +38,20 @@ class Chart:
     title: str
     x_label: str
     y_label: str
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
     legend: dict[str, str]  # label -> style
     note: str = ""
-    boxes: list[Shape] = field(default_factory=list)
-    dots: list[Shape] = field(default_factory=list)
+    boxes: list[Mark] = field(default_factory=list)
+    dots: list[Mark] = field(default_factory=list)
     lines: list[tuple[str, str]] = field(default_factory=list)  # style, SVG path
 
     def add_box(self, style: str, tooltip: str, x: tuple[float, float], y: tuple[float, float]) -> None:
         (left, right), (bottom, top) = map(self.x.place, x), sorted(map(self.y.place, y))
-        self.boxes.append(Shape(style, tooltip, left, 100 - top, right - left, top - bottom))
+        self.boxes.append(Mark(style, tooltip, left, 100 - top, right - left, top - bottom))
 
     def add_dot(self, style: str, tooltip: str, x: float, y: float) -> None:
-        self.dots.append(Shape(style, tooltip, self.x.place(x), 100 - self.y.place(y)))
+        self.dots.append(Mark(style, tooltip, self.x.place(x), 100 - self.y.place(y)))
 
     def add_line(self, style: str, points: Sequence[tuple[float, float | None]]) -> None:
         """A missing value leaves a gap."""
@@ -270,15 +270,15 @@ def _trend(check: Check, _: dict[int, Check]) -> Chart | None:
     return chart
 
 
-def _downwards(ranks: Axis) -> Axis:
-    return Axis(-ranks.high, -ranks.low, {-rank: label for rank, label in ranks.labels.items()})
+def _downwards(ranks: ChartAxis) -> ChartAxis:
+    return ChartAxis(-ranks.high, -ranks.low, {-rank: label for rank, label in ranks.labels.items()})
 
 
 def _with_series(check: Check, by_rank: dict[int, Check]) -> Check:
     return next((candidate for candidate in [check, *by_rank.values()] if candidate.series), check)
 
 
-def _numbers(check: Check, name: str) -> _Series:
+def _numbers(check: Check, name: str) -> _Values:
     """Numbers that are not finite are stored as strings."""
     return [
         float(value) if isinstance(value, int | float) or value in ("NaN", "Infinity", "-Infinity") else None

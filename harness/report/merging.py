@@ -1,15 +1,21 @@
 """`harness report`: earlier results become one results folder. What is missing or unfinished is never a pass."""
 
 import itertools
+import json
+import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from harness import wording
 from harness.errors import HarnessError, UsageError
-from harness.report.sources import Expected, Source, find_sources, read_expected
+from harness.report import outline
 from harness.report.writing import write_reports
 from harness.results import files
 from harness.results.folder import ResultsFolder
@@ -19,9 +25,28 @@ _NO_RESULTS = "no_results"
 _REPEAT_SUFFIX = re.compile(r"~\d+$")
 
 
+@dataclass(frozen=True)
+class EarlierRun:
+    """The results of one earlier run."""
+
+    folder: Path
+    summary: Summary | None
+    flaw: str | None  # Why they cannot count as whole.
+
+
+class ExpectedJob(BaseModel):
+    """An entry of the matrix that `harness list --json` prints."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    job: str
+    scenario: str | None = None
+    backend: str = ""
+
+
 def merge(dirs: Sequence[Path], *, expect: Path | None = None, out: Path | None = None) -> tuple[Summary, Path]:
     """Copies the results below `dirs` into one folder, writes its reports, and returns its summary and its path."""
-    expected = read_expected(Path(expect)) if expect else []
+    expected = _read_expected(Path(expect)) if expect else []
     sources = _sources([Path(folder) for folder in dirs], out, must_exist=not expected)
     flaws = [source.flaw for source in sources if source.flaw]
     with ResultsFolder.open(out) as results:
@@ -39,14 +64,14 @@ def merge(dirs: Sequence[Path], *, expect: Path | None = None, out: Path | None 
     return summary, results.path
 
 
-def _sources(roots: list[Path], out: Path | None, *, must_exist: bool) -> list[Source]:
+def _sources(roots: list[Path], out: Path | None, *, must_exist: bool) -> list[EarlierRun]:
     """When no job uploaded anything there is no folder at all, which `--expect` reports job by job."""
     remedy = "Give the folders that `harness run` wrote, or a folder above them."
     for root in roots:
         if not root.is_dir() and (must_exist or root.exists()):
             raise UsageError(f"{root} is not a folder. {remedy}")
     sources = []
-    for source in find_sources(root for root in roots if root.is_dir()):
+    for source in _find_sources(root for root in roots if root.is_dir()):
         if out is None or source.folder.resolve() != Path(out).resolve():
             sources.append(source)
         elif not (source.summary and source.summary.merged) or source.folder in roots:
@@ -61,7 +86,7 @@ def _sources(roots: list[Path], out: Path | None, *, must_exist: bool) -> list[S
     return sources
 
 
-def _distinct_jobs(sources: list[Source]) -> Iterator[tuple[Path, JobResult]]:
+def _distinct_jobs(sources: list[EarlierRun]) -> Iterator[tuple[Path, JobResult]]:
     """A job that ran twice counts twice, so a pass hides no failure. A mere copy of its results counts once."""
     found = [(source.folder, job) for source in sources if source.summary for job in source.summary.jobs]
     arrived = {job.name for _, job in found if not _is_missing(job)}
@@ -89,7 +114,7 @@ def _copy_job(origin: Path, name: str, copy: JobResult, results: ResultsFolder) 
     return [f"{origin / name} holds no verdict of {wording.ranks(absent)}. Copy the whole folder."] if absent else []
 
 
-def _missing(entry: Expected) -> JobResult:
+def _missing(entry: ExpectedJob) -> JobResult:
     finding = Finding(
         code=_NO_RESULTS,
         message="the job was expected, but left no results",
@@ -108,7 +133,7 @@ def _is_missing(job: JobResult) -> bool:
     return any(check.reason == _NO_RESULTS for check in job.checks)
 
 
-def _summarize(jobs: list[JobResult], sources: list[Source], flaws: list[str]) -> Summary:
+def _summarize(jobs: list[JobResult], sources: list[EarlierRun], flaws: list[str]) -> Summary:
     status, code = worst(job.status for job in jobs), exit_code(jobs)
     if flaws and status != "fail":
         status, code = "error", HarnessError.exit_code
@@ -123,3 +148,107 @@ def _summarize(jobs: list[JobResult], sources: list[Source], flaws: list[str]) -
         merged=True,
         jobs=jobs,
     )
+
+
+def _find_sources(roots: Iterable[Path]) -> list[EarlierRun]:
+    """At any depth, since download-artifact gives each artifact a folder only when there are several."""
+    sources: dict[Path, EarlierRun] = {}
+    visited: set[Path] = set()
+
+    def unreadable(error: OSError) -> None:
+        folder = Path(error.filename)
+        sources[folder.resolve()] = EarlierRun(folder, None, f"cannot read {folder}: {error.strerror}")
+
+    for root in roots:
+        for name, subfolders, file_names in os.walk(root, onerror=unreadable, followlinks=True):
+            folder = Path(name)
+            visited.add(folder.resolve())
+            subfolders[:] = sorted(one for one in subfolders if _leads_on(folder / one, visited))
+            for link in (folder / one for one in file_names if (folder / one).is_symlink()):
+                if not link.exists() and link.name != "latest":
+                    sources[link] = EarlierRun(
+                        link, None, f"{link} is a link that leads nowhere, and may stand for a run"
+                    )
+            has_summary = files.SUMMARY in file_names and not _is_foreign(folder)
+            if has_summary or files.UNFINISHED in file_names or _job_folders(folder):
+                sources.setdefault(folder.resolve(), _read_source(folder))
+    return list(sources.values())
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Other tools write a `summary.json` too. One that cannot be parsed may be ours, cut off."""
+    try:
+        data = json.loads((folder / files.SUMMARY).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return not (isinstance(data, dict) and "schema_version" in data) and not (folder / files.MARKER).exists()
+
+
+def _leads_on(folder: Path, visited: set[Path]) -> bool:
+    """Not to where the search has been, nor back up."""
+    real = folder.resolve()
+    return real not in visited and not folder.parent.resolve().is_relative_to(real)
+
+
+def _job_folders(folder: Path) -> list[Path]:
+    """Those whose first rank file is the harness's."""
+
+    def is_ours(candidate: Path) -> bool:
+        with suppress(OSError, StopIteration):
+            return b'"schema_version"' in next(iter(files.by_rank(candidate, files.RANK_FILE).values())).read_bytes()
+        return False
+
+    return sorted(filter(is_ours, folder.iterdir()))
+
+
+def _read_source(folder: Path) -> EarlierRun:
+    flaw = f"the run in {folder} did not finish" if (folder / files.UNFINISHED).exists() else None
+    try:
+        summary = files.read_summary(folder)
+        for job in summary.jobs:
+            files.job_folder(folder, job.name)
+    except HarnessError as error:
+        summary, flaw = Summary(status="error", exit_code=HarnessError.exit_code), flaw or str(error)
+    else:
+        if reason := outline.early_end(summary):
+            flaw = f"the run in {folder} did not finish: {reason}"
+    jobs = {job.name: job for job in summary.jobs}
+    for name in (files.as_utf8(path.name) for path in _job_folders(folder)):
+        with suppress(HarnessError):  # copying the job tells of a damaged file
+            job = _from_rank_files(folder, name)
+            if name not in jobs:
+                jobs[name], flaw = job, flaw or f"the summary in {folder} leaves out the job {name}"
+            elif exit_code(
+                [job.model_copy(update={"allow_unverified": jobs[name].allow_unverified})]
+            ) and not exit_code([jobs[name]]):
+                message = (
+                    f"The summary in {folder} says {jobs[name].status}, but a rank's own verdict says {job.status}."
+                )
+                jobs[name] = jobs[name].model_copy(
+                    update={"status": job.status, "checks": job.checks, "message": message, "allow_unverified": False}
+                )
+    return EarlierRun(folder, summary.model_copy(update={"jobs": list(jobs.values())}), flaw)
+
+
+def _from_rank_files(folder: Path, name: str) -> JobResult:
+    """As its gravest rank tells it."""
+    verdicts = files.read_verdicts(folder, name)
+    status = worst(verdict.status for verdict in verdicts)
+    gravest = next(verdict for verdict in verdicts if verdict.status == status)
+    told = gravest.model_dump(include={"status", "world_size", "faults", "files", "environment", "checks"})
+    return JobResult(name=name, backend=gravest.backend or "", **told)
+
+
+def _read_expected(path: Path) -> list[ExpectedJob]:
+    remedy = "Make it with: harness list SCENARIO... --json"
+    try:
+        expected = [ExpectedJob.model_validate(entry) for entry in json.loads(path.read_bytes())["include"]]
+        for entry in expected:
+            files.job_folder(path, entry.job)
+    except OSError as error:
+        raise UsageError(f"cannot read --expect {path}: {error.strerror}. {remedy}") from error
+    except (ValueError, LookupError, TypeError, ValidationError, RecursionError, HarnessError) as error:
+        raise UsageError(f'--expect {path} is not a matrix like {{"include": [{{"job": ...}}]}}. {remedy}') from error
+    if not expected:
+        raise UsageError(f"--expect {path} lists no jobs. {remedy}")
+    return expected

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.checks.collectives.cases import FUNCTIONS, ROOTED, Case, is_supported
+from harness.checks.collectives import Planner
+from harness.checks.collectives.cases import FUNCTIONS, ROOTED, CollectiveCase, is_supported
 from harness.checks.collectives.fields import DTYPES, OPS
-from harness.checks.collectives.plan import Planner
 
 FEW = {"dtypes": "float32", "ops": "sum", "sizes": 10}
 
@@ -36,7 +36,9 @@ def test_the_plan_covers_every_axis(backend, world_size):
             if call != "barrier":
                 assert {0, 1} <= {case.size for case in cases}
                 assert max(case.buffer_bytes(world_size) for case in cases) > 4 * 2**20
-                supported = {dtype for dtype in DTYPES if is_supported(Case(function, dtype, 1, cases[0].op), backend)}
+                supported = {
+                    dtype for dtype in DTYPES if is_supported(CollectiveCase(function, dtype, 1, cases[0].op), backend)
+                }
                 assert {case.dtype for case in cases} == supported
 
 
@@ -116,7 +118,7 @@ def test_every_function_is_checked_to_its_last_element(run):
 
 
 def test_gloo_is_not_asked_to_send_cuda_tensors():
-    case = Case("send_recv", "float32", 1)
+    case = CollectiveCase("send_recv", "float32", 1)
     asked = [("gloo", "cpu"), ("gloo", "cuda"), ("nccl", "cuda")]
     assert [is_supported(case, backend, device) for backend, device in asked] == [True, False, True]
 

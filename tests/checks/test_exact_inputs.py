@@ -6,7 +6,7 @@ import torch
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
-from harness.checks.collectives.cases import Case, is_supported
+from harness.checks.collectives.cases import CollectiveCase, is_supported
 from harness.checks.collectives.fields import DTYPES, OPS
 from harness.rank.probes import exact, tiling
 
@@ -24,7 +24,7 @@ REDUCTIONS = [
     (op, getattr(torch, dtype))
     for op in OPS
     for dtype in DTYPES
-    if any(is_supported(Case("all_reduce", dtype, 1, op), backend) for backend in ("gloo", "nccl"))
+    if any(is_supported(CollectiveCase("all_reduce", dtype, 1, op), backend) for backend in ("gloo", "nccl"))
 ]
 world_sizes = st.integers(1, 64) | st.sampled_from([96, 127])
 seeds = st.integers(0, 2**32 - 1)

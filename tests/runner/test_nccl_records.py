@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.checks.liveness import whereabouts
+from harness.checks.liveness import blame
 from harness.evidence.position import Position
 from harness.evidence.run import Exited, RankEvidence, Snapshot
 from harness.launch import stall
@@ -62,7 +62,7 @@ def test_the_watchdog_is_recognised_above_its_backtraces():
     for _ in range(2):
         output.take(b"Exception raised from checkTimeout at ProcessGroupNCCL.cpp:688 (most recent call first):\n")
         output.take(b"".join(b"frame #%d: %s (0x7f in libc10.so)\n" % (number, b"c10::" * 40) for number in range(9)))
-    assert whereabouts.aborted_by_backend(RankEvidence(0, exited=Exited(code=-6, last_output=output.last_lines())))
+    assert blame.aborted_by_backend(RankEvidence(0, exited=Exited(code=-6, last_output=output.last_lines())))
 
 
 # NCCL queues a call and returns, and the rank then waits on a later line.

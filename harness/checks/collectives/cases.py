@@ -28,7 +28,7 @@ _CALLS = {function: call for call, functions in FUNCTIONS.items() for function i
 _BITWISE = ("band", "bor", "bxor")
 
 
-class Case(NamedTuple):
+class CollectiveCase(NamedTuple):
     function: str
     dtype: str
     size: int  # elements; of one chunk, in a CHUNKED call
@@ -68,8 +68,8 @@ def element_bytes(dtype: str) -> int:
     return int(bits[0]) // 8 if bits else 1
 
 
-def probe_options(cases: Sequence[Case], world_size: int) -> dict[str, Any]:
-    defaults = Case._field_defaults
+def probe_options(cases: Sequence[CollectiveCase], world_size: int) -> dict[str, Any]:
+    defaults = CollectiveCase._field_defaults
     return {
         "cases": [
             {name: value for name, value in case._asdict().items() if name not in defaults or value != defaults[name]}
@@ -81,7 +81,7 @@ def probe_options(cases: Sequence[Case], world_size: int) -> dict[str, Any]:
     }
 
 
-def is_supported(case: Case, backend: str, device: str = "cpu") -> bool:
+def is_supported(case: CollectiveCase, backend: str, device: str = "cpu") -> bool:
     """By what torch 2.13 offers."""
     floating, is_complex = "float" in case.dtype, "complex" in case.dtype
     if case.call == "barrier":
@@ -103,7 +103,7 @@ def is_supported(case: Case, backend: str, device: str = "cpu") -> bool:
     return case.op in (None, "sum") or not is_complex
 
 
-def may_be_refused(case: Case, backend: str, torch_version: str) -> bool:
+def may_be_refused(case: CollectiveCase, backend: str, torch_version: str) -> bool:
     """Whether an error is a fair answer to this case. A wrong value never is."""
     if case.strided or case.op == "premul_sum" or (backend == "nccl" and case.dtype.startswith("float8")):
         return True

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import AfterValidator, BeforeValidator, ByteSize, TypeAdapter, ValidationError, WithJsonSchema
 
 from harness import wording
-from harness.checks.collectives.cases import Case
+from harness.checks.collectives.cases import CollectiveCase
 from harness.scenario.options import OneOrMany
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ def in_bytes(size: int | str) -> int:
     return int(str(size).removesuffix(" B"))
 
 
-def sized(case: Case, size: int | str, world_size: int) -> Case:
+def sized(case: CollectiveCase, size: int | str, world_size: int) -> CollectiveCase:
     """A count is the elements of one chunk. Bytes are those of the whole buffer, which keeps large worlds small."""
     if isinstance(size, str):
         size = math.ceil(in_bytes(size) / case._replace(size=1).buffer_bytes(world_size))
@@ -101,4 +101,4 @@ CALLS, OPS, DTYPES = get_args(CallName), get_args(OpName), get_args(DtypeName)
 
 Name = Annotated[T, BeforeValidator(usual_name)]
 Some = Annotated[OneOrMany[T], AfterValidator(_distinct)]
-Size = Annotated[int | str, BeforeValidator(_size), WithJsonSchema({"type": ["integer", "string"]})]
+CountOrBytes = Annotated[int | str, BeforeValidator(_size), WithJsonSchema({"type": ["integer", "string"]})]

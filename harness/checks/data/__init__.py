@@ -2,18 +2,19 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 from harness import wording
 from harness.checks import short_run
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
-from harness.checks.data.coverage import samples_left_out
-from harness.checks.data.model_groups import other_samples_in_group
-from harness.checks.data.shares import repeating_workers, share_sketch
-from harness.checks.data.sharing import Sharing, examine_sharing
-from harness.checks.training import data_ranks, observe, require_training, undeclared_model_parallelism
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, try_run, unverified
+from harness.checks.data.sharing import Sharing, examine_sharing, repeating_workers, share_sketch
+from harness.checks.ranks import data_ranks, undeclared_model_parallelism
+from harness.checks.training import get_training_run, require_training, training_program
 from harness.evidence.instruments import RecordEpochShare, RecordPhases, RecordReplicatedInputs, RecordSamples
-from harness.evidence.run import RankEvidence
-from harness.evidence.training import Samples
+from harness.evidence.phases import Phases
+from harness.evidence.run import RankEvidence, Run
+from harness.evidence.spec import RunSpec
+from harness.evidence.training import ReplicatedInputs, Samples
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
@@ -26,21 +27,21 @@ class DataOptions(Options):
 
 
 def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
-    run = observe(runs, runs.main)
+    run = get_training_run(runs, runs.main)
     ranks = data_ranks(run)
     epochs_compared, same_order = _epoch_order(ranks)
     sharing = examine_sharing(job, runs, ranks, run.ranks) if len(ranks) > 1 else Sharing()
     if sharing.findings and (doubt := undeclared_model_parallelism(job, run)):
         sharing = Sharing(doubt=doubt)
     if findings := sorted(
-        [*other_samples_in_group(run), *sharing.findings, *repeating_workers(ranks), *same_order],
+        [*_other_samples_in_group(run), *sharing.findings, *repeating_workers(ranks), *same_order],
         key=lambda finding: finding.step or 0,
     ):
         return failed(findings)
     require_training(run)
     if sharing.doubt:
         raise sharing.doubt
-    if not sharing.on_purpose and (findings := samples_left_out(job, runs, ranks)):
+    if not sharing.on_purpose and (findings := _samples_left_out(job, runs, ranks)):
         return failed(findings)
     if not epochs_compared and (short := short_run.short_run(job, runs)) and all(rank.steps for rank in short.ranks):
         epochs_compared, same_order = _epoch_order(data_ranks(short))
@@ -111,6 +112,73 @@ def _epoch_order(ranks: list[RankEvidence]) -> tuple[bool, list[Finding]]:
             )
             return True, [finding]
     return compared, []
+
+
+def _samples_left_out(job: Job, runs: Runs, ranks: Sequence[RankEvidence]) -> list[Finding]:
+    """`ranks` has one for each share. A script may train on a subset on purpose, so one process is the measure."""
+    loaders = [rank[Phases].training for rank in ranks]
+    counts = [_samples_in_epoch(rank) for rank in ranks]
+    loader = loaders[0]
+    if len(ranks) < 2 or not (loader and all(loaders) and all(counts)) or loader.replacement:
+        return []
+    total = sum(counts)
+    # drop_last, in the sampler, the loader or each worker
+    explained = len(ranks) * ((loader.batch_size or 1) * max(1, loader.workers * loader.is_stream) + 1)
+    is_split = len({one.fingerprint for one in loaders if one}) > 1
+    if loader.size and not loader.is_stream and total + explained > loader.size * (len(ranks) if is_split else 1):
+        return []
+    if loader.size and loader.replicas and loader.replicas > len(ranks):
+        whole = loader.size
+        hint = f"Its DistributedSampler splits the dataset among {loader.replicas} ranks. Leave num_replicas out."
+    else:
+        whole = _samples_of_one_process(job, runs, job.workload.steps * job.world_size if loader.length is None else 1)
+        hint = (
+            "Is the data sharded twice, as by a DistributedSampler and then by a framework, or by a split of the "
+            "dataset and then by a sampler?"
+        )
+    if total + explained > whole:
+        return []
+    message = f"the ranks together get {total:,} of the {whole:,} samples in an epoch, and no rank gets the rest"
+    return [Finding(code="samples_left_out", message=message, ranks=[rank.rank for rank in ranks], hint=hint)]
+
+
+def _samples_in_epoch(rank: RankEvidence) -> int:
+    """0 if unknown. Batches of varying sizes are counted only once an epoch has ended."""
+    phases = rank[Phases]
+    if phases.epoch_samples or not (phases.training and phases.has_even_batches):
+        return phases.epoch_samples or 0
+    return (phases.training.length or 0) * (phases.training.batch_size or 0)
+
+
+def _samples_of_one_process(job: Job, runs: Runs, steps: int) -> int:
+    program = training_program(job, runs.setting, world_size=1, steps=steps).with_instruments(RecordPhases())
+    run = try_run(
+        runs, RunSpec(name="an epoch of one process", world_size=1, program=program, counts_for_liveness=False)
+    )
+    if not (run and run.ranks[0].has(Phases) and (loader := run.ranks[0][Phases].training)):
+        return 0
+    count = _samples_in_epoch(run.ranks[0])
+    return min(count, loader.size) if loader.size and not loader.is_stream else count
+
+
+def _other_samples_in_group(run: Run) -> list[Finding]:
+    """Different inputs alone are no fault: sequence parallelism gives each rank its slice, and declares that."""
+    for steps in zip(*(rank.steps for rank in run.ranks), strict=False):
+        for group in sorted({group for step in steps for group in step[ReplicatedInputs].digests}):
+            ranks = list(map(int, group.split(",")))
+            declared = {steps[rank][ReplicatedInputs].digests.get(group) for rank in ranks}
+            if len(declared - {None}) > 1 and len({tuple(steps[rank][Samples].rows) for rank in ranks}) > 1:
+                finding = Finding(
+                    code="other_samples_in_group",
+                    message=f"{wording.ranks(ranks)} hold parts of the same layers, but get different samples "
+                    f"from step {steps[0].number}",
+                    ranks=ranks,
+                    step=steps[0].number,
+                    hint="Tensor parallelism adds up their outputs as if they came from one batch.\n"
+                    "Shard the data by the rank in the mesh's data-parallel dimension, not by the global rank.",
+                )
+                return [finding]
+    return []
 
 
 CHECK = Definition(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from harness.checks.training import group_ranks_by
+from harness.checks.ranks import group_ranks_by
 from harness.evidence.run import RankEvidence
 from harness.evidence.training import Batch, Samples, Step
 

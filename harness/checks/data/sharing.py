@@ -1,20 +1,28 @@
 """Whether ranks train on the same samples: by the steps' indices and contents, and else by their whole shares."""
 
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from harness import wording
 from harness.checks.base import Runs
 from harness.checks.data.overlap import Overlap, by_contents, by_indices, by_labels, uses_indices
-from harness.checks.data.probing import hold_same_data
-from harness.checks.data.repeated import repeats_on_purpose
-from harness.checks.data.shares import overlapping_shares, sketches_indices
+from harness.checks.training import training_program
 from harness.errors import Unverified
+from harness.evidence.instruments import ProbeDataset, RecordSamples
 from harness.evidence.run import RankEvidence
-from harness.evidence.training import Samples
+from harness.evidence.spec import RunSpec
+from harness.evidence.training import Batch, EpochShare, ProbedDataset, ProbedSample, Samples
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 
 _SETTLED_BY = "That is a fault if the dataset augments its samples, and none if it picks each rank's share itself."
+_FEWEST_REPEATS = 10  # besides a sampler's padding
+_SMALLEST_SHARE = 0.1  # of repeats; shuffling by rank gives a quarter or more
+_PROBED = 8
 
 
 @dataclass
@@ -28,7 +36,7 @@ def examine_sharing(job: Job, runs: Runs, ranks: list[RankEvidence], everyone: l
     """`ranks` has one rank for each share of the data."""
     has_indices = uses_indices(ranks)
     overlap = by_indices(ranks) if has_indices else None
-    if overlap and repeats_on_purpose(job, runs, ranks):
+    if overlap and _repeats_on_purpose(job, runs, ranks):
         return Sharing(on_purpose=True)
     if not (overlap and overlap.certain):
         overlap = by_contents(ranks) or overlap
@@ -39,13 +47,13 @@ def examine_sharing(job: Job, runs: Runs, ranks: list[RankEvidence], everyone: l
             return Sharing()
         message = f"{wording.ranks(overlap.ranks)} get other inputs, but the same labels in the same order"
         return Sharing(doubt=Unverified("same_labels", message, f"{_SETTLED_BY}\nSplit the stream by rank."))
-    of_shares = overlapping_shares(ranks)
-    if of_shares and not sketches_indices(ranks[0]):
+    of_shares = _overlapping_shares(ranks)
+    if of_shares and not _sketches_indices(ranks[0]):
         return Sharing([_shared(overlap, everyone)] if overlap else of_shares)
     if not (suspected := [_shared(overlap, everyone)] if overlap else of_shares):
         return Sharing()
     involved = suspected[0].ranks or []
-    if (same := hold_same_data(job, runs, [everyone[rank] for rank in involved[:2]])) is None:
+    if (same := _hold_same_data(job, runs, [everyone[rank] for rank in involved[:2]])) is None:
         message = (
             f"{wording.ranks(involved)} read the same indices, and whether these are the same samples cannot be told"
         )
@@ -78,4 +86,142 @@ def _shared(overlap: Overlap, everyone: list[RankEvidence]) -> Finding:
         ranks=overlap.ranks,
         step=overlap.step,
         hint=hint,
+    )
+
+
+def share_sketch(rank: RankEvidence) -> list[int]:
+    """Of the first dataset that it trained on. Empty if its share could not be told."""
+    first = next((batch for step in rank.steps for batch in step[Samples].batches), None)
+    return rank[EpochShare].sketches.get(EpochShare.key(first.fingerprint, first.size), []) if first else []
+
+
+def _sketches_indices(rank: RankEvidence) -> bool:
+    sketches = rank[EpochShare]
+    return any(sketches.sketches[key] is share_sketch(rank) for key in sketches.of_indices)
+
+
+def _overlapping_shares(ranks: Sequence[RankEvidence]) -> list[Finding]:
+    sketches = {rank.rank: sketch for rank in ranks if (sketch := share_sketch(rank))}
+    ceiling = min((sketch[-1] for sketch in sketches.values()), default=0)  # below it, each sketch is complete
+    holders: dict[int, list[int]] = defaultdict(list)
+    for rank, sketch in sketches.items():
+        for digest in sketch:
+            if digest <= ceiling:
+                holders[digest].append(rank)
+    total = sum(map(len, holders.values()))
+    repeats = total - len(holders)
+    if repeats < max(_FEWEST_REPEATS + len(ranks), _SMALLEST_SHARE * total):
+        return []
+    involved = sorted({rank for group in holders.values() if len(group) > 1 for rank in group})
+    hint = (
+        "Each goes through the whole dataset. Give the DataLoader a DistributedSampler."
+        if len({tuple(sketches[rank]) for rank in involved}) == 1
+        else "Every rank must list, split and shuffle the samples alike, and then take its own part.\n"
+        "Does the sampler's seed, a random split or the order of a file list differ by rank?"
+    )
+    message = (
+        f"the shares of {wording.ranks(involved)} overlap: about {repeats / total:.0%} of an epoch's samples "
+        "are repeats"
+    )
+    return [Finding(code="shared_samples", message=message, ranks=involved, hint=hint)]
+
+
+def repeating_workers(ranks: Sequence[RankEvidence]) -> list[Finding]:
+    """Workers take turns, so those that all read the whole stream give each batch several times in a row."""
+    found: dict[int, tuple[int, int]] = {}
+    for rank in ranks:
+        batches = [(step.number, batch) for step in rank.steps for batch in step[Samples].batches if not batch.dataset]
+        workers = batches[0][1].workers if batches else 0
+        rows = [tuple(batch.rows) for _, batch in batches[: 2 * workers] if batch.rows and not batch.epoch]
+        if workers > 1 and len(rows) == 2 * workers:
+            first, second = set(rows[:workers]), set(rows[workers:])
+            if len(first) == len(second) == 1 and len({*rows[0], *rows[-1]}) > len(rows[0]) and first != second:
+                found[rank.rank] = batches[1][0], workers
+    if not found:
+        return []
+    step, workers = min(found.values())
+    finding = Finding(
+        code="workers_repeat",
+        message=f"from step {step}, the {workers} loader workers of {wording.ranks(found)} each give the same batches",
+        ranks=list(found),
+        step=step,
+        hint="An IterableDataset runs whole in every worker. Split it by torch.utils.data.get_worker_info().",
+    )
+    return [finding]
+
+
+def _repeats_on_purpose(job: Job, runs: Runs, ranks: Sequence[RankEvidence]) -> bool:
+    """Whether the ranks together read each index no more often than one process's sampler gives it out."""
+    epochs = [_first_epoch(rank) for rank in ranks]
+    if not all(batches and batches[0].custom_sampler for batches in epochs):
+        return False
+    shares = [_indices(batches) for batches in epochs]
+    together = _usual_count([index for share in shares for index in share])
+    if alone := _indices_of_one_process(job, runs):
+        return 1 < together <= _usual_count(alone)
+    # Without one process to ask, the sampler's own pattern tells: it deals copies that lie side by side.
+    dealt = [index for indices in zip(*shares, strict=False) for index in indices]
+    side_by_side = Counter(len(list(copies)) for _, copies in groupby(dealt)).most_common(1)
+    return bool(side_by_side) and side_by_side[0][0] == together > 1 and len(set(map(tuple, shares))) > 1
+
+
+def _indices_of_one_process(job: Job, runs: Runs) -> list[int]:
+    """Its indices, if it keeps its sampler. Many scripts use such a sampler only with several ranks."""
+    program = training_program(job, runs.setting, world_size=1).with_instruments(RecordSamples())
+    with suppress(Unverified):
+        run = runs.get(RunSpec(name="one process", world_size=1, program=program, counts_for_liveness=False))
+        if (batches := _first_epoch(run.ranks[0])) and batches[0].custom_sampler:
+            return _indices(batches)
+    return []
+
+
+def _first_epoch(rank: RankEvidence) -> list[Batch]:
+    return [batch for step in rank.steps for batch in step[Samples].batches if not (batch.dataset or batch.epoch)]
+
+
+def _indices(batches: Sequence[Batch]) -> list[int]:
+    return [index for batch in batches for index in batch.indices or ()]
+
+
+def _usual_count(indices: Sequence[int]) -> int:
+    """How often most indices come up. Those at the end were cut short."""
+    counts = Counter(Counter(indices).values()).most_common(1)
+    return counts[0][0] if counts else 0
+
+
+def _hold_same_data(job: Job, runs: Runs, pair: Sequence[RankEvidence]) -> bool | None:
+    """Both load a few indices with the same random state. None if even that does not tell."""
+    firsts = [next(batch for step in rank.steps for batch in step[Samples].batches) for rank in pair]
+    if (size := firsts[0].size) != firsts[1].size:
+        return False
+    spread = (number * 7919 * (size // _PROBED + 1) % size for number in range(_PROBED)) if size else ()
+    probe = ProbeDataset(size=size, indices=sorted({*spread}) or list(firsts[0].indices or ())[:_PROBED])
+    program = training_program(job, runs.setting, steps=1).with_instruments(probe)
+    run = runs.get(RunSpec(name="dataset", world_size=job.world_size, program=program, counts_for_liveness=False))
+    probed = [run.ranks[rank.rank] for rank in pair]
+    if not all(rank.has(ProbedDataset) and rank[ProbedDataset].samples for rank in probed):
+        return None
+    one, other = (rank[ProbedDataset] for rank in probed)
+    # For each part of a sample, such as its label: whether it follows the index alike on both.
+    ours, theirs = (list(zip(*(sample.digests for sample in side.samples), strict=False)) for side in (one, other))
+    alike = [part == other_part and len(set(part)) > 1 for part, other_part in zip(ours, theirs, strict=False)]
+    if ours == theirs and any(alike):
+        return True
+    if None not in (one.contents, other.contents) and one.contents != other.contents:
+        return False
+    if any(alike) and firsts[0].fingerprint is not None and firsts[0].fingerprint == firsts[1].fingerprint:
+        return True
+    is_repeatable = all(sample.repeats for sample in (*one.samples, *other.samples))
+    return False if ours and is_repeatable and not any(alike) and not _are_near(one.samples, other.samples) else None
+
+
+def _are_near(ours: Sequence[ProbedSample], theirs: Sequence[ProbedSample]) -> bool:
+    """Whether each sample lies nearest to the other rank's of the same index, as under noise of a rank's own."""
+
+    def distance(one: ProbedSample, other: ProbedSample) -> float:
+        return math.dist(one.values, other.values) if len(one.values) == len(other.values) else math.inf
+
+    nearest = [min(theirs, key=lambda other: distance(own, other)) for own in ours]
+    return sum(found is same_index for found, same_index in zip(nearest, theirs, strict=True)) > max(
+        2, 0.75 * len(ours)
     )

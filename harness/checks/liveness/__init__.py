@@ -1,23 +1,27 @@
 """`liveness`: every rank started, made progress and ended. It looks back on the runs of the other checks."""
 
+import re
+
 from pydantic import Field
 
 from harness import wording
 from harness.checks import short_run
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped
-from harness.checks.liveness import epoch_end
-from harness.checks.liveness.blame import explain
-from harness.checks.liveness.shapes import with_shapes
-from harness.checks.liveness.whereabouts import doing
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, try_run
+from harness.checks.liveness.blame import doing, explain, failure, has_failed
+from harness.checks.ranks import group_ranks_by
 from harness.checks.training import MAIN
 from harness.errors import Unverified
-from harness.evidence.instruments import Recorder, RecordPhases
+from harness.evidence.instruments import RecordCollectives, Recorder, RecordForReplay, RecordPhases
+from harness.evidence.phases import Phases
 from harness.evidence.run import Run
-from harness.evidence.spec import Setting
+from harness.evidence.spec import Setting, Training
 from harness.evidence.training import Gradients, Layout, Weights
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
+
+# No length of a dataset explains these.
+_ERRORS_AT_ANY_LENGTH = re.compile(r"ImportError|ModuleNotFoundError|AttributeError: '(?!NoneType)")
 
 
 class LivenessOptions(Options):
@@ -54,10 +58,10 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
             parts.append(f"they reached {short_run.reached(main)}")
         elif short.complete:
             parts.append(f"with shortened datasets they reached {short_run.reached(short)}")
-        elif epoch_end.is_at_fault(job, runs, short):
+        elif _short_run_shows_fault(job, runs, short):
             return _broken(runs, short)
         else:
-            parts.append(epoch_end.unseen(short))
+            parts.append(_short_run_crash(short))
     if parked and job.is_script:
         parts.append(f"what follows step {max(parked)} went unseen")
     return passed("; ".join(parts), metrics={"runs": len(counted)}, findings=_dead_threads(counted))
@@ -65,7 +69,7 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
 
 def _broken(runs: Runs, run: Run) -> Judgement:
     first, *others = explain(run)
-    return failed([with_shapes(runs, run, first), *others])
+    return failed([_with_shapes(runs, run, first), *others])
 
 
 def _require_all_trained(run: Run) -> None:
@@ -119,6 +123,58 @@ def _no_training(run: Run) -> Finding | None:
     else:
         return None
     return Finding(code="zero_gradients", message=message, ranks=[rank.rank for rank in run.ranks], step=1, hint=hint)
+
+
+def _short_run_shows_fault(job: Job, runs: Runs, run: Run) -> bool:
+    """Whether the run with short datasets broke off for a reason other than the shortening."""
+    code = explain(run)[0].code
+    if code not in ("rank_raised", "rank_exited", "rank_killed"):
+        return True
+    if not any(rank.has(Phases) and rank[Phases].epoch_ends for rank in run.ranks):
+        return False
+    if any(rank.ended and _ERRORS_AT_ANY_LENGTH.match(rank.ended.message) for rank in run.ranks):
+        return True
+    # If one process gets through, and the ranks fail alike with epochs that have more steps than it had, they differ.
+    main = runs.get(runs.main)
+    short, longer = short_run.plan(job, main), short_run.plan(job, main, stretch=job.world_size + 1)
+    if not (short and longer and job.world_size > 1):
+        return False
+    alone = try_run(runs, short.spec(job, runs, "short epochs in one process", world_size=1))
+    if not (alone and alone.complete and alone.ranks[0][Phases].epochs > 1):
+        return False
+    again = try_run(runs, longer.spec(job, runs, "longer epochs"))
+    return again is not None and not again.complete and explain(again)[0].location == explain(run)[0].location
+
+
+def _short_run_crash(run: Run) -> str:
+    rank = next((rank for rank in run.ranks if has_failed(rank)), run.ranks[0])
+    first_line = failure(rank)[1].partition("\n")[0]
+    return f"with shortened datasets it {first_line}, which the shortening may have caused"
+
+
+def _with_shapes(runs: Runs, run: Run, finding: Finding) -> Finding:
+    """A rank that the backend aborts cannot tell, so the run is repeated with each call reported beforehand."""
+    program = run.spec.program
+    if finding.code not in ("collective_mismatch", "deadlock") or not isinstance(program, Training):
+        return finding
+    if run.outcome == "deadlocked" or not finding.location:
+        return finding
+    kept = {name: one for name, one in program.instruments.items() if not isinstance(one, RecordForReplay)}
+    program = program.model_copy(update={"instruments": kept}).with_instruments(RecordCollectives())
+    spec = run.spec.model_copy(update={"name": "collectives", "program": program, "counts_for_liveness": False})
+    if (again := try_run(runs, spec)) is None:
+        return finding
+    there = [[call for call in rank.collective_calls if call.location == finding.location] for rank in again.ranks]
+    for calls in zip(*there, strict=False):
+        groups = group_ranks_by(enumerate(call.tensors for call in calls))
+        if len(groups) > 1 and len({call.name for call in calls}) == 1:
+            passed = [f"{wording.ranks(group)} passed {calls[group[0]].tensors}" for group in groups[:3]]
+            hint = (
+                f"The tensors differ: {wording.listing(passed)}.\n"
+                "Pad them to one shape and cast them to one dtype first, or use all_gather_object."
+            )
+            return finding.model_copy(update={"hint": hint})
+    return finding
 
 
 CHECK = Definition("liveness", LivenessOptions, judge, recorders)

@@ -1,11 +1,13 @@
-"""Finds the rank that broke a run: the one that died, left or strayed, not those that waited for it."""
+"""Finds the rank that broke a run by dying, leaving or making another call, and not those that waited for it."""
 
+import re
 import signal
 
 from harness import wording
 from harness.checks import short_run
-from harness.checks.liveness import whereabouts as where
-from harness.checks.training import MAIN, group_ranks_by, minority
+from harness.checks.ranks import group_ranks_by, minority
+from harness.checks.training import MAIN
+from harness.evidence.position import Position
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import Training
 from harness.results.verdict import Finding
@@ -14,14 +16,16 @@ _PLACES_TOLD = 3
 _ONLY_ONCE = (
     "A second try got further. Look for a race between the ranks, or for a file that the first try left behind."
 )
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|Read error|Socket (unexpectedly )?closed|Timed out waiting"
+    r"|remote process exited|communicator was aborted|ncclRemoteError|Application timeout caused pair closure",
+    re.IGNORECASE,
+)
+_MISMATCH = re.compile(r"gloo::EnforceNotMet|Watchdog caught collective operation timeout")
 
 
 def explain(run: Run) -> list[Finding]:
-    failed = [
-        rank
-        for rank in run.ranks
-        if where.has_failed(rank) and not where.lost_a_peer(rank) and not where.aborted_by_backend(rank)
-    ]
+    failed = [rank for rank in run.ranks if has_failed(rank) and not lost_a_peer(rank) and not aborted_by_backend(rank)]
     if run.lost_nodes:
         findings = [_lost_node(run, node, fate) for node, fate in run.lost_nodes.items()]
     elif failed and run.outcome == "crashed":
@@ -39,8 +43,8 @@ def explain(run: Run) -> list[Finding]:
 def _finding(run: Run, code: str, message: str, culprits: list[RankEvidence], hint: str | None) -> Finding:
     """With no culprits, every rank is as likely as the next."""
     involved = culprits or run.ranks
-    place = next((place for rank in (*involved, *run.ranks) if (place := where.position(rank)).stack), None)
-    is_own = place is where.position(involved[0])
+    place = next((place for rank in (*involved, *run.ranks) if (place := position_of(rank)).stack), None)
+    is_own = place is position_of(involved[0])
     is_training = isinstance(run.spec.program, Training)
     return Finding(
         code=code,
@@ -48,7 +52,7 @@ def _finding(run: Run, code: str, message: str, culprits: list[RankEvidence], hi
         rank=involved[0].rank if len(involved) < len(run.ranks) or len(run.ranks) == 1 else None,
         ranks=[rank.rank for rank in involved],
         step=min(len(rank.steps) for rank in involved) + 1 if is_training else None,
-        location=place.location if place and (is_own or where.has_left(involved[0])) else None,
+        location=place.location if place and (is_own or has_left(involved[0])) else None,
         stack=place.stack if place and is_own else None,
         hint=hint,
     )
@@ -69,7 +73,7 @@ def _lost_node(run: Run, node: int, fate: str) -> Finding:
 def _failures(run: Run, failed: list[RankEvidence]) -> list[Finding]:
     alike: dict[tuple[str, str], list[RankEvidence]] = {}
     for rank in failed:
-        alike.setdefault(where.failure(rank), []).append(rank)
+        alike.setdefault(failure(rank), []).append(rank)
     findings = []
     for (code, fate), ranks in alike.items():
         first = ranks[0]
@@ -111,12 +115,12 @@ def _holding_up(run: Run) -> list[RankEvidence]:
     """Ranks that are busy or asleep while the backend's own timeout ends the others."""
     timed_out = any(rank.ended and "Timed out" in rank.ended.message for rank in run.ranks)
     busy = [rank for rank in run.ranks if not _is_waiting(rank)]
-    return busy if timed_out and not any(where.position(rank).activity == "backward" for rank in busy) else []
+    return busy if timed_out and not any(position_of(rank).activity == "backward" for rank in busy) else []
 
 
 def _timeout(run: Run) -> Finding:
     busy = [rank for rank in run.ranks if not _is_waiting(rank)]
-    lingering = [rank for rank in run.ranks if where.has_left(rank) and rank.exited is None]
+    lingering = [rank for rank in run.ranks if has_left(rank) and rank.exited is None]
     silence = f"nothing moved for {run.timeout:g} s" if run.outcome == "timed_out" else "the backend timed out"
     hint = f"If that takes this long by right, raise the timeout, as in --set timeout={4 * run.timeout:g}."
     if lingering and not busy:
@@ -132,7 +136,7 @@ def _timeout(run: Run) -> Finding:
 
 def _mismatch(run: Run) -> Finding:
     groups = _by_place(run)
-    left = [rank for rank in run.ranks if where.has_left(rank)]
+    left = [rank for rank in run.ranks if has_left(rank)]
     odd = [run.ranks[rank] for rank in minority(groups)]
     lengths = {rank.rank: length for rank in run.ranks if (length := rank.overview.loader_length)}
     hint = (
@@ -147,11 +151,11 @@ def _mismatch(run: Run) -> Finding:
         strayed = odd or [run.ranks[rank] for rank in lengths if lengths[rank] == lengths[longest]]
     else:
         # A backward pass is where training should be, so a call of the script's own is what strayed.
-        callers = [rank for rank in run.ranks if where.position(rank).in_collective]
+        callers = [rank for rank in run.ranks if position_of(rank).in_collective]
         strayed = odd or (callers if len(groups) > 1 else [])
         if left:
             hint = "Does it stop on a condition that only it can see? Broadcast the decision, so that all ranks stop."
-    if any(map(where.is_parked, run.ranks)) and run.outcome == "deadlocked":
+    if any(map(is_parked, run.ranks)) and run.outcome == "deadlocked":
         strayed = [rank for rank in run.ranks if not rank.gone]
         hint = "The others trained on without that call. Every rank must call the wrapped model equally often."
     if left and 2 * len(left) <= len(run.ranks):
@@ -168,10 +172,10 @@ def _mismatch(run: Run) -> Finding:
         hint = hint if len(set(lengths.values())) > 1 else "Is that call, or an extra step, made on some ranks only?"
     code = "deadlock" if run.outcome == "deadlocked" else "collective_mismatch"
     ending = "; they can never match" if run.outcome == "deadlocked" else ""
-    if aborted := [rank.rank for rank in run.ranks if where.aborted_by_backend(rank)]:
+    if aborted := [rank.rank for rank in run.ranks if aborted_by_backend(rank)]:
         ending = f"; the backend aborted {wording.ranks(aborted)}"
     elif not left and run.outcome != "deadlocked":
-        lost = next((rank.ended.message for rank in run.ranks if rank.ended and where.lost_a_peer(rank)), "")
+        lost = next((rank.ended.message for rank in run.ranks if rank.ended and lost_a_peer(rank)), "")
         ending = f"; the connection between them failed: {lost}".removesuffix(": ")
     after = _after(run, min(run.ranks, key=lambda rank: len(rank.steps)))
     return _finding(run, code, f"{after}{_places(run, strayed)}{ending}", strayed, hint)
@@ -192,8 +196,8 @@ def _same_place_hint(run: Run) -> str:
 
 def _by_place(run: Run) -> list[list[int]]:
     def place(rank: RankEvidence) -> tuple[object, ...]:
-        position = where.position(rank)
-        return where.has_left(rank), where.is_parked(rank), position.location, position.activity
+        position = position_of(rank)
+        return has_left(rank), is_parked(rank), position.location, position.activity
 
     return group_ranks_by((rank.rank, place(rank)) for rank in run.ranks)
 
@@ -208,6 +212,78 @@ def _places(run: Run, first: list[RankEvidence], leaving_out: list[RankEvidence]
         for part in ([r for r in group if r in leading], [r for r in group if r not in leading])
     ]
     ordered = sorted(filter(None, parts), key=lambda group: (group[0] not in leading, group[0]))
-    told = [where.doing([run.ranks[rank] for rank in group]) for group in ordered[:_PLACES_TOLD]]
+    told = [doing([run.ranks[rank] for rank in group]) for group in ordered[:_PLACES_TOLD]]
     rest = ", and others elsewhere" if len(ordered) > _PLACES_TOLD else ""
     return " while ".join(filter(None, [told[0], " and ".join(told[1:])])) + rest
+
+
+def position_of(rank: RankEvidence) -> Position:
+    records = (rank.ended, rank.exited, rank.snapshot if not rank.gone else None)
+    return next((record.position for record in records if record and record.position), Position())
+
+
+def lost_a_peer(rank: RankEvidence) -> bool:
+    """It failed only because another rank had gone."""
+    if rank.ended is None:
+        return bool(rank.exited and rank.exited.code and _LOST_PEER.search(rank.exited.last_output))
+    return (
+        rank.ended.how == "raised"
+        and position_of(rank).activity not in (None, "the data loader")
+        and bool(_LOST_PEER.search(rank.ended.message))
+    )
+
+
+def aborted_by_backend(rank: RankEvidence) -> bool:
+    """The backend aborts whichever rank notices a mismatch, which need not be the one at fault."""
+    return bool(rank.exited and rank.exited.code == -signal.SIGABRT and _MISMATCH.search(rank.exited.last_output))
+
+
+def has_failed(rank: RankEvidence) -> bool:
+    died = rank.exited is not None and rank.exited.code != 0
+    return not rank.frozen and (died or (rank.ended is not None and not rank.done))
+
+
+def has_left(rank: RankEvidence) -> bool:
+    return rank.done and not has_failed(rank) and not is_parked(rank)
+
+
+def is_parked(rank: RankEvidence) -> bool:
+    return rank.ended is not None and rank.ended.how == "parked"
+
+
+def _at(rank: RankEvidence) -> str:
+    location = position_of(rank).location
+    return f" at {location}" if location else ""
+
+
+def doing(ranks: list[RankEvidence]) -> str:
+    """'rank 0 called all_reduce at train.py:12', for ranks that are in the same place."""
+    first, who = ranks[0], wording.ranks(rank.rank for rank in ranks)
+    place = position_of(first)
+    was = "was" if len(ranks) == 1 else "were"
+    if has_left(first):
+        return f"{who} had ended"
+    if is_parked(first):
+        return f"{who} had reached the step limit"
+    if place.in_collective:
+        return f"{who} called {place.activity}{_at(first)}"
+    if place.activity:
+        pending = first.snapshot.pending if first.snapshot and not first.gone else []
+        waiting = f", waiting for {pending[0].name}," if pending and _at(first) else ""
+        return f"{who} {was} in {place.activity}{waiting}{_at(first)}"
+    if not first.environment:
+        return f"{who} had not started"
+    return f"{who} {was}{_at(first) or ' outside any collective'}"
+
+
+def failure(rank: RankEvidence) -> tuple[str, str]:
+    """A finding's code, and the rest of a sentence that begins with the rank."""
+    if rank.ended and rank.ended.how == "raised":
+        return "rank_raised", f"raised{_at(rank)}: {rank.ended.message}"
+    if rank.ended and rank.ended.how == "exited":
+        return "rank_exited", f"called {rank.ended.message}{_at(rank)}"
+    code = rank.exited.code if rank.exited else 0
+    if code >= 0:
+        return "rank_exited", f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return "rank_killed", f"was killed by {name}{_at(rank)}"

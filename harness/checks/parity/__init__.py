@@ -4,22 +4,26 @@ The ranks run as written, and record. Copies of the script then replay one rank 
 Where that settles nothing, as for a loss that spans ranks, one process trains on the ranks' joined batches.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pydantic import ByteSize, Field
 
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, undecided
-from harness.checks.parity import causes, findings, limits, trial
+from harness import wording
+from harness.checks import compute, operators
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, skipped, try_run, undecided
+from harness.checks.compute import ComputeOptions
+from harness.checks.parity import findings, limits, trial
 from harness.checks.parity.conclusion import Conclusion, conclude
-from harness.checks.parity.devices import with_wrong_device
-from harness.checks.parity.operators import differing_operator
-from harness.checks.training import observe, require_training, stages_of, tensors_of, undeclared_model_parallelism
+from harness.checks.ranks import group_ranks_by, minority, stages_of, tensors_of, undeclared_model_parallelism
+from harness.checks.training import get_training_run, require_training, training_program
 from harness.errors import Unverified
-from harness.evidence.instruments import Recorder, RecordForReplay, RecordMicroBatches
+from harness.evidence.instruments import Recorder, RecordForReplay, RecordMicroBatches, TraceOperators
 from harness.evidence.replay import Replayed
-from harness.evidence.spec import Setting
-from harness.evidence.training import Samples
+from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.training import Samples, Weights
+from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
 
@@ -41,7 +45,7 @@ def recorders(job: Job, options: ParityOptions, setting: Setting) -> Iterator[Re
 def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "one rank is its own reference")
-    main = observe(runs, runs.main)
+    main = get_training_run(runs, runs.main)
     require_training(main)
     if any(info.opaque for info in tensors_of(main.ranks[0]).values()):
         message = "the parameters are sharded in a way that does not say which part a rank holds"
@@ -54,7 +58,7 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     recording = trial.record(job, runs, options.max_scratch)
     if not job.is_script:  # it draws no noise, and one process's own batches test its sampler too
         found = conclude(trial.replay_joined(recording, options.max_scratch, feed=False))
-        found.failure = found.failure and with_wrong_device(job, runs, found.failure)
+        found.failure = found.failure and _with_wrong_device(job, runs, found.failure)
         return _verdict(found)
     if recording.has_stages:
         return _verdict(_of_pipeline(recording, options))
@@ -66,7 +70,7 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     except Unverified as obstacle:
         joined = Conclusion(copies.trial, [], copies.base, obstacle=obstacle)
     found = _weigh_up(copies, joined)
-    if (outcome := found.failure or found.obstacle) and (sentence := differing_operator(copies, options.max_scratch)):
+    if (outcome := found.failure or found.obstacle) and (sentence := _differing_operator(copies, options.max_scratch)):
         outcome.hint = "\n".join(filter(None, [outcome.hint, sentence]))
     return _verdict(found)
 
@@ -88,7 +92,7 @@ def _of_pipeline(recording: trial.Recording, options: ParityOptions) -> Conclusi
 
 def _averages_sums(joined: Conclusion, of: trial.Trial) -> bool:
     """With a fixed per-rank batch, averaging the ranks' sums is a choice of scale."""
-    return bool(joined.mismatch and causes.is_scaled_by(joined.mismatch, 1 / of.shares) and not of.fixes_global_batch)
+    return bool(joined.mismatch and findings.is_scaled_by(joined.mismatch, 1 / of.shares) and not of.fixes_global_batch)
 
 
 def _on_copies(recording: trial.Recording, options: ParityOptions) -> Conclusion:
@@ -113,7 +117,7 @@ def _needs_joined(copies: Conclusion) -> bool:
         )
     if copies.failure:
         step = copies.mismatch
-        return step is not None and (causes.is_scaled_by(step, copies.trial.shares) or causes.is_reweighted(step))
+        return step is not None and (findings.is_scaled_by(step, copies.trial.shares) or findings.is_reweighted(step))
     was_fed = any(reference[Replayed].was_fed for reference in copies.steps[0].references)
     can_join = copies.trial.repeats == 1 and (was_fed or copies.trial.fixes_global_batch)
     return can_join and (copies.may_sum or copies.pools_samples or copies.hides_counts or copies.other_targets)
@@ -141,7 +145,7 @@ def _weigh_up(copies: Conclusion, joined: Conclusion) -> Conclusion:
             and (joined.failure.step or 0) > (copies.failure.step or 0)
         ):
             return joined
-        if joined.obstacle and copies.mismatch and causes.is_scaled_by(copies.mismatch, shares) and copies.may_sum:
+        if joined.obstacle and copies.mismatch and findings.is_scaled_by(copies.mismatch, shares) and copies.may_sum:
             copies.failure, copies.obstacle = None, _summed_loss(joined.obstacle)
         return copies
     if averages_sums and joined.may_sum:
@@ -172,6 +176,75 @@ def _verdict(found: Conclusion) -> Judgement:
         return undecided(found.obstacle, **found.details)
     unseen = "; the counts inside its loss could not be seen" * (found.hides_counts and not found.trial.is_joined)
     return passed(found.coverage() + unseen, findings=found.warnings, **found.details)
+
+
+def _differing_operator(copies: Conclusion, max_bytes: int | None) -> str | None:
+    """A sentence on where a copy's forward pass leaves its rank's. Both runs are repeated up to that step."""
+    steps = (step for step in copies.steps if step.obstacle and step.obstacle.reason == "not_reproduced")
+    if (number := next((step.number for step in steps if step.mismatches), None)) is None:
+        return None
+    recording = copies.trial.recording
+    job = replace(recording.job, workload=replace(recording.job.workload, steps=number))
+    try:
+        again = trial.replay_on_copies(trial.record(job, recording.runs, max_bytes, TraceOperators(step=number)))
+    except Unverified:
+        return None
+    for rank, copy in zip(again.ranks.ranks, again.reference.ranks, strict=True):
+        calls, others = (
+            [call for call in operators.traced(one, number).calls if not call.in_backward] for one in (rank, copy)
+        )
+        # What precedes the model is loading, which the replay replaces.
+        start = next((index for index, call in enumerate(calls) if call.module), 0)
+        loading = {call.location for call in calls[:start]} - {call.location for call in calls[start : start + 1]}
+        kept = [call for call in calls if call.module or call.location not in loading]
+        if difference := operators.first_difference(kept, others):
+            return f"Between rank {rank.rank} and its copy, {difference}."
+    return None
+
+
+def _with_wrong_device(job: Job, runs: Runs, finding: Finding) -> Finding:
+    """A built-in workload is known to be right, so where it fails, a device may compute wrongly."""
+    if job.step_faults:
+        return finding
+    ranks, evidence = _by_known_answers(job, runs)
+    if not ranks:
+        ranks, evidence = _by_training_alone(job, runs)
+    if not ranks:
+        return finding
+    return finding.model_copy(
+        update={
+            "message": f"{finding.message}; {wording.ranks(ranks)} compute{'s' * (len(ranks) == 1)} wrongly",
+            "rank": ranks[0] if len(ranks) == 1 else None,
+            "ranks": ranks,
+            "hint": evidence,
+        }
+    )
+
+
+def _by_known_answers(job: Job, runs: Runs) -> tuple[list[int], str]:
+    options = ComputeOptions.model_validate(job.checks.get("compute", {}))
+    run = try_run(runs, compute.spec(job, options, runs.setting))
+    named = [one for one in (compute.wrong_results(run) if run else ()) if one.rank is not None]
+    if not named:
+        return [], ""
+    return sorted(one.rank or 0 for one in named), f"In the check `compute`, {named[0].message}.\n{named[0].hint}"
+
+
+def _by_training_alone(job: Job, runs: Runs) -> tuple[list[int], str]:
+    """For a fault that only this workload's own kernels meet."""
+    if job.world_size < 3 or (runs.setting.device == "cuda" and job.determinism.mode != "strict"):
+        return [], ""
+    program = training_program(job, runs.setting, world_size=1)
+    spec = RunSpec(
+        name="each rank alone", world_size=job.world_size, program=program, counts_for_liveness=False, copies=True
+    )
+    run = try_run(runs, spec)
+    by_model = defaultdict(list)
+    for rank in run.ranks if run and run.complete else ():
+        weights = repr([step[Weights].parameters for step in rank.steps])
+        by_model[rank.environment["device_name"], rank.environment["threads"]].append((rank.rank, weights))
+    odd = sorted(rank for votes in by_model.values() for rank in minority(group_ranks_by(votes)))
+    return odd, "Each rank also trained alone on the same samples, and the others agreed in every bit."
 
 
 CHECK = Definition("parity", ParityOptions, judge, recorders)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from harness import wording
 from harness.checks.parity.measure import Measured
 from harness.checks.parity.trial import Trial
-from harness.checks.training import data_ranks
+from harness.checks.ranks import data_ranks
 from harness.errors import Unverified
 from harness.evidence.replay import BackwardPass, Replayed
 from harness.evidence.training import Draws, Samples, Step

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.checks.parity.measure import Measured, errors
 from harness.checks.parity.trial import Trial
-from harness.checks.training import tensors_of
+from harness.checks.ranks import tensors_of
 from harness.errors import Unverified
 from harness.evidence.replay import Replayed
 from harness.evidence.training import Gradients, Precision, Samples

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from harness import wording
 from harness.checks.parity.trial import Trial
-from harness.checks.training import tensors_of
+from harness.checks.ranks import tensors_of
 from harness.errors import Unverified
 from harness.evidence.replay import BackwardPass, Comparison, Difference, Replayed
 from harness.evidence.training import Step, TensorInfo, UnclippedGradients

@@ -7,7 +7,8 @@ from typing import Any
 
 from harness.checks.base import Runs
 from harness.checks.liveness.blame import explain
-from harness.checks.training import data_ranks, stages_of, tensors_of, training
+from harness.checks.ranks import data_ranks, stages_of, tensors_of
+from harness.checks.training import training_program
 from harness.errors import Unverified
 from harness.evidence import instruments
 from harness.evidence.instruments import Intervention, RecordForReplay, Replay, ReplayJoined, ReplayRank
@@ -164,7 +165,7 @@ def record(job: Job, runs: Runs, max_bytes: int | None, *switches: Intervention)
         folder = "-".join([SHARED_FOLDER, *(type(switch).__name__ for switch in switches)])
         faults = instruments.InjectFaults(faults=[fault for fault in job.faults if fault.kind in ("nan", "bitflip")])
         recorder = RecordForReplay(folder=folder, max_bytes=max_bytes)
-        program = training(job, runs.setting).with_instruments(*RECORDERS, recorder, faults, *switches)
+        program = training_program(job, runs.setting).with_instruments(*RECORDERS, recorder, faults, *switches)
         spec = RunSpec(name="recording", world_size=job.world_size, program=program, counts_for_liveness=False)
         recording = Recording(job, runs, runs.get(spec), folder, switches)
     if not recording.steps and recording.shortage:
@@ -215,7 +216,7 @@ def _replay(recording: Recording, replay: Replay, name: str, steps: int | None =
         raise recording.broke_off() or Unverified("no_steps", "a rank took no step while it recorded")
     if is_joined or any(info.sharded for info in tensors_of(recording.run.ranks[0]).values()):
         runs.share(recording.folder, with_all=not is_joined)
-    program = training(job, runs.setting, world_size=1, steps=steps or recording.steps)
+    program = training_program(job, runs.setting, world_size=1, steps=steps or recording.steps)
     spec = RunSpec(
         name=name,
         world_size=1 if is_joined else job.world_size,

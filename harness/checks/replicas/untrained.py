@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from harness import wording
 from harness.checks.base import Runs
-from harness.checks.training import group_ranks_by, minority, model_signature, training
+from harness.checks.ranks import group_ranks_by, minority, model_signature
+from harness.checks.training import training_program
 from harness.errors import Unverified
 from harness.evidence.instruments import RecordBufferReads, RecordUntrainedModels
 from harness.evidence.run import RankEvidence, Run
@@ -19,7 +20,7 @@ from harness.scenario.job import Job
 # A norm's running statistics and a quantization observer's ranges are each rank's own by design.
 _STATISTICS = re.compile(r"running_|num_batches_tracked|activation_post_process|fake_quant")
 
-Digests = Callable[[RankEvidence, int], Mapping[str, int]]  # of a rank, after the step with this index
+_ReadDigests = Callable[[RankEvidence, int], Mapping[str, int]]  # of a rank, after the step with this index
 
 
 @dataclass
@@ -57,7 +58,7 @@ def _trace_buffers(
     job: Job, runs: Runs, suspect: _Split, is_ignored: Callable[[str], bool], examined: Examined
 ) -> None:
     """Many buffers differ and do no harm, such as counters and caches. A second run follows which reach the loss."""
-    program = training(job, runs.setting).with_instruments(RecordUntrainedModels(), RecordBufferReads())
+    program = training_program(job, runs.setting).with_instruments(RecordUntrainedModels(), RecordBufferReads())
     traced = runs.get(RunSpec(name="buffers", world_size=job.world_size, program=program, counts_for_liveness=False))
     if split := next(_splits(job, traced, _read_buffers, is_ignored), None):
         overwritten = ", and DistributedDataParallel then overwrites it with rank 0's" * traced.ranks[0][Layout].ddp
@@ -98,7 +99,7 @@ def _read_buffers(rank: RankEvidence, index: int) -> Mapping[str, int]:
     return {f"{name}\0{shapes[name]}": digest for name, digest in _buffers(rank, index).items() if name in shapes}
 
 
-def _splits(job: Job, run: Run, digests: Digests, is_ignored: Callable[[str], bool]) -> Iterator[_Split]:
+def _splits(job: Job, run: Run, digests: _ReadDigests, is_ignored: Callable[[str], bool]) -> Iterator[_Split]:
     parts = group_ranks_by(
         (rank.rank, (rank.rank % job.model_parallel_size, model_signature(rank))) for rank in run.ranks
     )

@@ -1,30 +1,36 @@
 """`throughput`: rates per rank and in total, against floors; and the rank that holds the others up."""
 
+from collections import Counter
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
+from harness.checks.ranks import data_ranks, tensors_of
 from harness.checks.rates import RateOptions, cpu_wait
-from harness.checks.throughput import flops, stragglers
+from harness.checks.throughput import stragglers
 from harness.checks.timing import WARMUP_STEPS, compute_seconds, duration, figure, percentile, timed_steps
-from harness.checks.training import data_ranks, observe, require_training
-from harness.evidence.instruments import RecordPrecision, RecordSamples, RecordTiming
+from harness.checks.training import get_training_run, require_training, training_program
+from harness.errors import Unverified
+from harness.evidence.instruments import RecordFlops, RecordPrecision, RecordSamples, RecordTiming
 from harness.evidence.run import RankEvidence, Run
-from harness.evidence.training import Samples, Step, Timing
+from harness.evidence.spec import RunSpec
+from harness.evidence.training import Flops, Precision, Samples, Step, Timing
 from harness.results.verdict import Finding
-from harness.scenario.job import Job
+from harness.scenario.job import BuiltIn, Job
 from harness.scenario.options import TimeSpan
-
-Metrics = dict[str, float]
-_Positive = Annotated[float, Field(gt=0)]
 
 # metric -> its name in a message, and what to do when it could not be measured
 _FLOORS = {
     "samples_per_sec": ("the rate of samples", "Samples are the rows of the first tensor that the model is given."),
     "mfu": ("MFU", "It needs peak_flops where the device is unknown, and a script that also runs as one process."),
 }
+
+
+Metrics = dict[str, float]
+_Positive = Annotated[float, Field(gt=0)]
 
 
 class ThroughputOptions(RateOptions):
@@ -38,7 +44,7 @@ class ThroughputOptions(RateOptions):
 
 
 def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
-    run = observe(runs, runs.main)
+    run = get_training_run(runs, runs.main)
     require_training(run)
     timed = [timed_steps(rank, options.warmup_steps) for rank in run.ranks]
     floors = {name: floor for name in _FLOORS if (floor := getattr(options, f"min_{name}"))}
@@ -46,8 +52,8 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
         message = "the only step began at an unknown time, so there is no rate"
         return unverified("not_timed", message, "Let it take 2 steps.") if floors else skipped("not_timed", message)
 
-    peaks = [options.peak_flops or flops.known_peak(rank) for rank in run.ranks]
-    per_sample = flops.per_sample(job, runs, run) if all(peaks) or not job.is_script else None
+    peaks = [options.peak_flops or _known_peak(rank) for rank in run.ranks]
+    per_sample = _flops_per_sample(job, runs, run) if all(peaks) or not job.is_script else None
     # The ranks of a model-parallel group share their samples, and so the arithmetic for them.
     own_flops = per_sample and per_sample * len(data_ranks(run)) / job.world_size
     by_rank = [_of_rank(*facts, own_flops) for facts in zip(run.ranks, timed, peaks, strict=True)]
@@ -58,7 +64,9 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
     total = _in_total(run, by_rank, step_seconds)
 
     lasting_seconds = options.straggler_seconds / (1 if "straggler_seconds" in options.model_fields_set else 10)
-    rule = stragglers.Rule(options.straggler_ratio, options.straggler_seconds, options.straggler_steps, lasting_seconds)
+    rule = stragglers.StragglerRule(
+        options.straggler_ratio, options.straggler_seconds, options.straggler_steps, lasting_seconds
+    )
     findings, remark = stragglers.examine(job, runs, run, rule)
     findings += [
         _shortfall(name, total[name], floor) for name, floor in floors.items() if total.get(name, floor) < floor
@@ -152,6 +160,35 @@ def _coverage(total: Metrics, steps: list[Step]) -> list[str]:
 
 def _slowest(by_rank: list[Metrics]) -> str:
     return stragglers.mention([own["compute_seconds_median"] for own in by_rank])
+
+
+def _flops_per_sample(job: Job, runs: Runs, main: Run) -> float | None:
+    """Counted in a run of its own, on the unsplit model, because counting slows every op down."""
+    workload = job.workload
+    if isinstance(workload, BuiltIn):  # the whole batch may not fit on one device
+        workload = replace(workload, global_batch=workload.global_batch // job.data_parallel_size)
+    optimizers = len({step.optimizer for step in main.ranks[0].steps})
+    program = training_program(job, runs.setting, workload, world_size=1, steps=optimizers).with_instruments(
+        RecordFlops(), RecordSamples()
+    )
+    try:
+        steps = runs.get(RunSpec(name="flops", world_size=1, program=program, counts_for_liveness=False)).ranks[0].steps
+    except Unverified:
+        return None
+    samples = sum(step[Samples].count for step in steps)
+    return sum(step[Flops].count for step in steps) / samples if samples else None
+
+
+def _known_peak(rank: RankEvidence) -> float | None:
+    """The device's peak in the dtype that the model's matrix products ran in."""
+    peaks: dict[str, float] = rank.environment.get("peak_flops", {})
+    sizes: Counter[str] = Counter()
+    for info in tensors_of(rank).values():
+        sizes[info.dtype] += info.bytes
+    dtype = rank[Precision].autocast or max(sizes, key=sizes.__getitem__, default="")
+    if dtype == "float32" and "tf32" in peaks and rank.ended and rank.ended.settings.get("matmul_tf32"):
+        dtype = "tf32"
+    return peaks.get(dtype)
 
 
 CHECK = Definition("throughput", ThroughputOptions, judge, records(RecordTiming(), RecordSamples(), RecordPrecision()))

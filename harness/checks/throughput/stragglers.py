@@ -7,7 +7,7 @@ from itertools import compress, groupby
 from harness import wording
 from harness.checks.base import Runs
 from harness.checks.timing import WARMUP_STEPS, compute_seconds, duration
-from harness.checks.training import training
+from harness.checks.training import training_program
 from harness.evidence.instruments import InjectFaults, RecordTiming
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
@@ -26,7 +26,7 @@ _HINT = (
 
 
 @dataclass(frozen=True)
-class Rule:
+class StragglerRule:
     ratio: float
     seconds: float
     steps: int
@@ -59,7 +59,7 @@ class SlowSteps:
         return span if self.is_streak else f"{self.count} of the {span}"
 
 
-def examine(job: Job, runs: Runs, run: Run, rule: Rule) -> tuple[list[Finding], str]:
+def examine(job: Job, runs: Runs, run: Run, rule: StragglerRule) -> tuple[list[Finding], str]:
     """The stragglers, and else a remark on a suspect that was not one, or on why none could be told."""
     if unseen := [
         rank.rank for rank in run.ranks if 2 * sum(step[Timing].hidden_waits for step in rank.steps) > len(rank.steps)
@@ -78,7 +78,7 @@ def examine(job: Job, runs: Runs, run: Run, rule: Rule) -> tuple[list[Finding], 
     return list(map(_finding, earliest.values())), remark
 
 
-def slow_steps(run: Run, rule: Rule) -> list[SlowSteps]:
+def slow_steps(run: Run, rule: StragglerRule) -> list[SlowSteps]:
     times = [list(map(compute_seconds, rank.steps)) for rank in run.ranks]
     usual = [
         statistics.median_low(own[index] for own in times if index < len(own)) for index in range(max(map(len, times)))
@@ -117,11 +117,11 @@ def _summarize(rank: int, indices: list[int], own: list[float], usual: list[floa
     )
 
 
-def _slow_again(job: Job, runs: Runs, rule: Rule) -> set[int]:
+def _slow_again(job: Job, runs: Runs, rule: StragglerRule) -> set[int]:
     """A short streak may be a busy machine, or a checkpoint at the last step. A second, longer run tells."""
     longer = replace(job.workload, steps=job.workload.steps + rule.steps)
     faults = InjectFaults(faults=[fault for fault in job.faults if fault.kind == "slow"])
-    program = training(job, runs.setting, longer).with_instruments(RecordTiming(), faults)
+    program = training_program(job, runs.setting, longer).with_instruments(RecordTiming(), faults)
     run = runs.get(RunSpec(name="straggler", world_size=job.world_size, program=program, counts_for_liveness=False))
     # A script that ends by itself cannot be made to go on, so there two steps have to do.
     return {slow.rank for slow in slow_steps(run, rule) if slow.count >= rule.steps or _last_two(slow, longer.steps)}

@@ -1,0 +1,255 @@
+"""`compute`: every device computes the known answer, as fast as its peers."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import ByteSize, Field
+
+from harness import wording
+from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe_spec, require_complete, unverified
+from harness.checks.collectives.fields import Name, Some
+from harness.checks.ranks import group_ranks_by, minority
+from harness.checks.timing import duration, figure
+from harness.evidence.run import RankEvidence, Run
+from harness.evidence.spec import RunSpec, Setting
+from harness.results.verdict import Finding
+from harness.scenario.job import Job
+from harness.scenario.options import Options, TimeSpan
+
+_SIZES = {"cpu": 192, "cuda": 4096}
+_SLOW_RATIOS = {"cpu": 3.0, "cuda": 1.3}  # a core may be a small one, or share its units with another
+_SAMPLES = 15
+_MOST_FINDINGS = 16
+_DEVICE_HINT = "Take that device out of service, and look for its errors in `dmesg`, or for a GPU in `nvidia-smi -q`."
+_ALL_HINT = "A fault that every device shares lies in the software: torch's build, its libraries or the driver."
+_KINDS = {"wrong": ("wrong_result", "the answer is"), "unstable": ("unstable_result", "a moment before it was")}
+_SAMPLES_TO_CONFIRM = 60
+_SLOW_HINT = "Look for throttling (the check `hosts` does), a low power limit, or another process on that device."
+
+
+_Observation = dict[str, Any]
+_OperationName = Literal["matmul", "linear", "conv2d", "attention", "sum", "amax", "transpose"]
+_FloatDtypeName = Literal["float32", "float64", "float16", "bfloat16"]
+
+
+class ComputeOptions(Options):
+    operations: Some[Name[_OperationName]] = Field(
+        ["matmul", "linear", "conv2d", "attention", "sum", "amax", "transpose"], description="What each device runs."
+    )
+    dtypes: Some[Name[_FloatDtypeName]] = Field(["float32", "float64", "float16", "bfloat16"], description="Of each.")
+    size: int | None = Field(None, ge=16, le=16384, description="The matrices' side (4096 on a GPU, 192 on the CPU).")
+    memory: Annotated[ByteSize, Field(gt=0)] | None = Field(
+        None, description="How much each rank fills with patterns (most of a GPU's free memory; 16MiB on the CPU)."
+    )
+    seconds: TimeSpan | None = Field(None, description="Keep each device busy with checked products for this long.")
+    slow_ratio: float | None = Field(
+        None, gt=1, description="A slow device takes this many times as long as its peers (1.3 on GPUs, 3 on CPUs)."
+    )
+
+
+@dataclass(frozen=True)
+class ProductTime:
+    best: float
+    median: float
+    model: int | None  # None where ranks share the GPU, so that its speed cannot be compared
+
+
+def spec(job: Job, options: ComputeOptions, setting: Setting) -> RunSpec:
+    return probe_spec(job, "compute", "harness.rank.probes.compute:probe", _asked(options, setting))
+
+
+def _asked(options: ComputeOptions, setting: Setting) -> dict[str, Any]:
+    return {
+        "cases": [[operation, dtype] for operation in options.operations for dtype in options.dtypes],
+        "size": options.size or _SIZES[setting.device],
+        "memory": options.memory and int(options.memory),
+        "samples": _SAMPLES,
+        "seconds": options.seconds or 0,
+    }
+
+
+def judge(job: Job, options: ComputeOptions, runs: Runs) -> Judgement:
+    asked, run = _asked(options, runs.setting), runs.get(spec(job, options, runs.setting))
+    timings = _product_times(run)
+    rates = {rank: 2 * asked["size"] ** 3 / timing.median for rank, timing in timings.items()}
+    details: dict[str, Any] = {
+        "metrics": {"slowest_flops_per_sec": min(rates.values())} if rates else {},
+        "rank_metrics": {rank: {"device/flops_per_sec": rate} for rank, rate in rates.items()},
+    }
+    findings, remark = wrong_results(run), ""
+    if not findings:
+        require_complete(run)
+        if missing := [rank.rank for rank in run.ranks if rank.rank not in timings]:
+            return unverified("missing_cases", f"{wording.ranks(missing)} did not report every case")
+        if idle := [rank.rank for rank in run.ranks if not _observations(rank, "digest")]:
+            message = f"the device of {wording.ranks(idle)} supports none of these operations"
+            return unverified("no_cases", message, "Name other `operations` or `dtypes`.")
+        findings, remark = _slow_devices(
+            job, runs, timings, asked, options.slow_ratio or _SLOW_RATIOS[runs.setting.device]
+        )
+    if findings:
+        suspects = {rank for finding in findings for rank in finding.ranks or ()}
+        return failed(findings, cleared_ranks=frozenset(timings.keys() - suspects), **details)
+    slowest = f"the slowest reaches {figure(min(rates.values()) / 1e9)} GFLOP/s"
+    return passed("; ".join(filter(None, [*_coverage(run), slowest, remark])), **details)
+
+
+def _coverage(run: Run) -> list[str]:
+    cases = min(len(_observations(rank, "digest")) for rank in run.ranks)
+    size = min(report["bytes"] for rank in run.ranks for report in _observations(rank, "memory"))
+    lacking = {
+        f"{one['operation']} in {one['dtype']}" for rank in run.ranks for one in _observations(rank, "unsupported")
+    }
+    return [
+        f"{wording.count(len(run.ranks), 'rank')} computed {wording.count(cases, 'case')} exactly, "
+        f"and kept the patterns in {wording.size(size)} each",
+        f"not supported: {wording.listing(sorted(lacking))}" * bool(lacking),
+    ]
+
+
+def _observations(rank: RankEvidence, kind: str) -> list[_Observation]:
+    return [report for report in rank.observations if report["kind"] == kind]
+
+
+def wrong_results(run: Run) -> list[Finding]:
+    """One for each rank at fault. A known answer is better evidence than a vote."""
+    own = [finding for rank in run.ranks if (finding := _against_itself(rank))]
+    if len(own) == len(run.ranks) > 1:
+        message = f"{own[0].message}; every other rank computes wrongly too"
+        everyone = {"rank": None, "ranks": [rank.rank for rank in run.ranks], "message": message, "hint": _ALL_HINT}
+        return [own[0].model_copy(update=everyone)]
+    named = {finding.rank for finding in own}
+    for finding in (*_outvoted(run), *_refused(run)):
+        if not named & set(finding.ranks or ()):
+            own.append(finding)
+            named.update(finding.ranks or ())
+    if len(own) > _MOST_FINDINGS:
+        rest = sorted(rank for finding in own[_MOST_FINDINGS:] for rank in finding.ranks or ())
+        message = f"{wording.ranks(rest)} also failed to compute rightly"
+        own[_MOST_FINDINGS:] = [Finding(code=own[_MOST_FINDINGS].code, message=message, ranks=rest)]
+    return own
+
+
+def _against_itself(rank: RankEvidence) -> Finding | None:
+    if not (bad := [*_observations(rank, "wrong"), *_observations(rank, "unstable")]):
+        return None
+    code, against = _KINDS[bad[0]["kind"]]
+    others = [name for name in dict.fromkeys(report["operation"] for report in bad) if name != bad[0]["operation"]]
+    also = f"; it fails in {wording.listing(others)} too" * bool(others)
+    return _finding(code, f"rank {rank.rank} {_difference(bad[0], against)}{also}", [rank.rank], bad[0])
+
+
+def _outvoted(run: Run) -> Iterator[Finding]:
+    votes = defaultdict(list)
+    for voter in run.ranks:
+        for report in _observations(voter, "digest"):
+            votes[report["operation"], report["dtype"], report["model"]].append((voter.rank, report["digest"]))
+    for (operation, dtype, _), cast in votes.items():
+        if len(groups := group_ranks_by(cast)) == 1:
+            continue
+        odd = minority(groups)
+        for rank in odd or groups[1][:1]:
+            case = {"operation": operation, "dtype": dtype}
+            report = next(
+                (one for one in _observations(run.ranks[rank], "differs") if case.items() <= one.items()), case
+            )
+            against = f"{len(groups[0])} like devices get" if odd else f"rank {groups[0][0]} gets"
+            message = f"rank {rank} {_difference(report, against)}"
+            if odd:
+                yield _finding("outvoted", message, [rank], report)
+            else:
+                tied = _finding("devices_disagree", message, sorted(rank for rank, _ in cast), report)
+                yield tied.model_copy(
+                    update={"hint": "Which is wrong cannot be told. Run a third like device with them."}
+                )
+
+
+def _refused(run: Run) -> Iterator[Finding]:
+    def case(report: _Observation) -> tuple[object, ...]:
+        return report["operation"], report["dtype"], report["model"]
+
+    supported = {case(report) for rank in run.ranks for report in _observations(rank, "digest")}
+    for rank in run.ranks:
+        for report in _observations(rank, "unsupported"):
+            if case(report) in supported:
+                what = f"{report['operation']} in {report['dtype']}"
+                message = f"rank {rank.rank} refuses {what}, which like devices run: {report['error']}"
+                yield _finding("refused", message, [rank.rank], report)
+
+
+def _difference(report: _Observation, against: str) -> str:
+    case = f"{report['operation']} in {report['dtype']}"
+    if "index" not in report:
+        return f"gets another result from {case} than {against}"
+    return (
+        f"gets {report['actual']} from {case} at index {report['index']}, where {against} {report['expected']} "
+        f"({report['count']:,} of {wording.count(report['elements'], 'element')})"
+    )
+
+
+def _finding(code: str, message: str, ranks: list[int], report: _Observation) -> Finding:
+    return Finding(
+        code=code,
+        message=message,
+        rank=ranks[0] if len(ranks) == 1 else None,
+        ranks=ranks,
+        tensor=f"{report['operation']} {report['dtype']}{report.get('index', '')}",
+        expected=report.get("expected"),
+        actual=report.get("actual"),
+        hint=_DEVICE_HINT,
+    )
+
+
+def _product_times(run: Run) -> dict[int, ProductTime]:
+    return {
+        rank.rank: ProductTime(
+            min(one["seconds"]), statistics.median(one["seconds"]), None if one["is_shared"] else one["model"]
+        )
+        for rank in run.ranks
+        for one in _observations(rank, "timed")
+    }
+
+
+def _slow_devices(
+    job: Job, runs: Runs, first: Mapping[int, ProductTime], asked: dict[str, Any], ratio: float
+) -> tuple[list[Finding], str]:
+    """The slow devices, and else a remark."""
+    if not (fastest := _of_peers(first, lambda timing: timing.best)):
+        return [], "no two devices are alike, so their speed was not compared"
+    if not (suspects := [rank for rank, usual in fastest.items() if first[rank].best > ratio * usual]):
+        return [], ""
+    options = asked | {"samples": _SAMPLES_TO_CONFIRM}
+    run = runs.get(probe_spec(job, "compute again", "harness.rank.probes.compute:time_products", options))
+    require_complete(run)
+    again = _product_times(run)
+    usual = _of_peers(again, lambda timing: timing.median)
+    findings = [
+        Finding(
+            code="slow_device",
+            message=f"rank {rank} takes {duration(again[rank].best)} for a matrix product, "
+            f"{again[rank].best / usual[rank]:.1f} times as long as like devices",
+            rank=rank,
+            ranks=[rank],
+            expected=usual[rank],
+            actual=again[rank].best,
+            hint=_SLOW_HINT,
+        )
+        for rank in suspects
+        if again[rank].best > ratio * usual[rank]
+    ]
+    return findings, f"{wording.ranks(suspects)} seemed slow, which a second run did not confirm"
+
+
+def _of_peers(timed: Mapping[int, ProductTime], seconds: Callable[[ProductTime], float]) -> dict[int, float]:
+    """For each rank that has peers, the median time of its model. Of two devices, the faster counts."""
+    by_model = defaultdict(list)
+    for timing in timed.values():
+        by_model[timing.model].append(seconds(timing))
+    usual = {model: statistics.median_low(times) for model, times in by_model.items() if model and len(times) > 1}
+    return {rank: usual[timing.model] for rank, timing in timed.items() if timing.model in usual}
+
+
+CHECK = Definition("compute", ComputeOptions, judge)

@@ -1,0 +1,338 @@
+"""`evaluation`: what rank 0 reports after an evaluation is what one process reports with the same weights.
+
+A number counts only if it follows the model's outputs, and nothing else: not the clock, the noise or the training.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from harness import wording
+from harness.checks import short_run
+from harness.checks.base import Definition, Judgement, Runs, concluded, skipped, try_run, unreached
+from harness.checks.training import training_program
+from harness.evidence.instruments import (
+    EvaluationVariant,
+    Recorder,
+    RecordEvaluations,
+    RecordPhases,
+    ReplayEvaluations,
+    ShortenDatasets,
+)
+from harness.evidence.phases import Evaluated
+from harness.evidence.run import Run
+from harness.evidence.spec import RunSpec, Setting
+from harness.results.verdict import Finding
+from harness.scenario.job import Job
+from harness.scenario.options import Options
+
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 1e-2
+_LONGEST_QUOTE = 160
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d+(?:,\d{3})*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|\b(?:nan|inf)\b")
+_NOT_COMPARED = re.compile(r"\x1b\[[\d;]*\w|\d{2,4}[-/]\d\d[-/]\d{2,4}|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?")
+_OF_ONE_RANK = re.compile(r"rank|gpu|proc|worker|device|node", re.IGNORECASE)
+_REDUCE = "Sum the totals and the counts over all ranks with all_reduce, and divide once."
+
+
+class EvaluationOptions(Options):
+    pass
+
+
+NumberKey = tuple[str, int, int]  # a line without its numbers, which such line it is, and which number in it
+
+
+@dataclass(frozen=True)
+class PrintedNumber:
+    text: str
+    line: str
+    collectives: int  # between the last forward pass and its line
+
+    @property
+    def value(self) -> float:
+        return float(self.text.replace(",", ""))
+
+    @property
+    def last_digit(self) -> float:
+        """The worth of it. 0 for a whole number."""
+        digits, _, exponent = self.text.lower().partition("e")
+        return float(10 ** (int(exponent or 0) - len(digits.partition(".")[2]))) if "." in digits.rstrip(".") else 0
+
+    def equals(self, other: "PrintedNumber", tolerance: float, factor: float = 1) -> bool:
+        """But for the rounding of sums and of print. A format may give 0.5 and 0.5312, so the finer counts."""
+        last_digit = min(self.last_digit, other.last_digit) * max(1, factor)
+        is_close = math.isclose(self.value, factor * other.value, rel_tol=tolerance, abs_tol=1.01 * last_digit)
+        return is_close or (self.text == other.text and factor == 1)
+
+
+ByKey = dict[str, Evaluated]
+
+
+@dataclass(frozen=True)
+class ReferenceRuns:
+    job: Job
+    runs: Runs
+    of_ranks: Run
+    evaluations: list[Evaluated]  # rank 0's
+
+    def run(self, name: str, *variants: EvaluationVariant) -> list[ByKey]:
+        """For each variant, the evaluations that had the ranks' weights."""
+        job, runs, spec = self.job, self.runs, self.of_ranks.spec
+        if job.nodes > 1 and len(variants) > 1:  # the weights are on node 0
+            return [self.run(name, variant)[0] for variant in variants]
+        folder = next(one.folder for one in spec.recorders if isinstance(one, RecordEvaluations))
+        runs.share(folder, with_all=False)
+        numbers = {evaluated.key: evaluated.number for evaluated in self.evaluations}
+        replay = ReplayEvaluations(folder=folder, ranks=job.world_size, numbers=numbers, variants=list(variants))
+        steps = (self.evaluations[-1].step + 2) * job.world_size
+        program = training_program(job, runs.setting, world_size=1, steps=steps, preseed=True)
+        shortening = [
+            one for one in getattr(spec.program, "instruments", {}).values() if isinstance(one, ShortenDatasets)
+        ]
+        run = try_run(
+            runs,
+            RunSpec(
+                name=name,
+                world_size=len(variants),
+                program=program.with_instruments(*shortening, replay, RecordPhases()),
+                counts_for_liveness=False,
+                copies=True,
+            ),
+        )
+        evaluations = [copy.evaluations for copy in run.ranks] if run else [[] for _ in variants]
+        return [{one.key: one for one in own if one.has_weights and one.key in numbers} for own in evaluations]
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: str
+    severity: Literal["error", "warning"]
+    hint: str
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    place: NumberKey
+    ranks: list[Evaluated]  # rank 0's first
+    alone: Evaluated
+    tolerance: float
+
+    @property
+    def reported(self) -> PrintedNumber:
+        return _numbers_of(self.ranks[0])[self.place]
+
+    @property
+    def expected(self) -> PrintedNumber:
+        return _numbers_of(self.alone)[self.place]
+
+    def is_given_by(self, other: Evaluated | None) -> bool:
+        number = _numbers_of(other).get(self.place)
+        return number is not None and self.reported.equals(number, self.tolerance)
+
+    def says_it_is_local(self) -> bool:
+        """Each rank prints its own under its own name."""
+        others = [_numbers_of(one).get(self.place) for one in self.ranks[1:]]
+        differs = any(other and other.text != self.reported.text for other in others)
+        return "local" in self.reported.line.lower() or (differs and bool(_OF_ONE_RANK.search(self.reported.line)))
+
+
+def recorders(job: Job, options: EvaluationOptions, setting: Setting) -> list[Recorder]:
+    return [RecordPhases(), RecordEvaluations()] if job.is_script and job.world_size > 1 else []
+
+
+def judge(job: Job, options: EvaluationOptions, runs: Runs) -> Judgement:
+    if job.world_size == 1:
+        return skipped("one_rank", "one rank is its own reference")
+    both = short_run.both_runs(job, runs)
+    run = max(both, key=lambda run: len(_reported(run)))
+    if not (evaluations := _reported(run)):
+        return _nothing_reported(job, both)
+    copies = ReferenceRuns(job, runs, run, evaluations)
+    alone, spoiled = copies.run("evaluation", EvaluationVariant(), EvaluationVariant(other_weights=True))
+    places = _following_outputs(alone, spoiled)
+    of_all = [[own for rank in run.ranks for own in rank.evaluations if own.key == one.key] for one in evaluations]
+    pairs = [pair for ranks in of_all for pair in _pairs(ranks, alone, places)]
+    wrong = [pair for pair in pairs if not pair.is_given_by(pair.alone)]
+    matched = len(pairs) - len(wrong)
+    findings: dict[str, Finding] = {}
+    undecided = []
+    for mismatch in _following_nothing_else(copies, wrong, alone, spoiled):
+        if cause := _find_cause(copies, mismatch, of_all):
+            findings.setdefault(cause.code, _finding(run, mismatch, cause))
+        else:
+            undecided.append(mismatch)
+    if undecided and not any(finding.severity == "error" for finding in findings.values()):
+        message = f"one process reports {undecided[0].expected.text} in place of {undecided[0].reported.text}, but it "
+        message += "cannot be shown to have had the same samples, batches and buffers as the ranks"
+        return unreached(job, "other_samples", message, "Evaluate a fixed set from a DataLoader, without augmentation.")
+    if not (matched or findings):
+        if not alone:
+            message = "one process did not get to an evaluation with the ranks' weights"
+            return unreached(job, "no_reference", message, "The script must also run with WORLD_SIZE=1.")
+        message = "no number that both rank 0 and one process print after an evaluation follows the model's outputs"
+        return unreached(job, "no_numbers", message, "Print or log the metric on rank 0.")
+    message = (
+        f"{short_run.prefix(run)}{wording.count(matched, 'number')} that rank 0 reported after "
+        f"{wording.count(len(alone), 'evaluation')} matched one process's"
+    )
+    if not matched:
+        message = "one process reports the ranks' numbers only if it is given their batches"
+    errors = [finding for finding in findings.values() if finding.severity == "error"]
+    return concluded(
+        errors[:1] or list(findings.values()), message, metrics={"evaluations": len(alone), "numbers": matched}
+    )
+
+
+def _reported(run: Run) -> list[Evaluated]:
+    return [one for one in run.ranks[0].evaluations if _numbers_of(one) and one.has_weights and not one.is_too_long]
+
+
+def _nothing_reported(job: Job, both: list[Run]) -> Judgement:
+    if not both[0].complete:
+        return unreached(job, "run_incomplete", "the run broke off before this could be decided; see liveness")
+    seen = [one for run in both for one in run.ranks[0].evaluations if one.passes]
+    if any(map(_numbers_of, seen)):
+        message = "the evaluation has too many samples, or its weights do not fit in the scratch space"
+        return unreached(job, "too_large", message, "Evaluate fewer samples, or point TMPDIR at a larger disk.")
+    if seen:
+        return unreached(job, "no_numbers", "rank 0 reported no number after an evaluation", "Print or log the metric.")
+    if any(rank.ended and rank.ended.how == "parked" for rank in both[0].ranks):
+        hint = "Raise --steps, or give the script arguments that make it evaluate sooner."
+        return unreached(job, "no_evaluation", "no evaluation was reached", hint)
+    return skipped("no_evaluation", "the script ended without an evaluation")
+
+
+def _following_outputs(alone: ByKey, spoiled: ByKey) -> set[NumberKey]:
+    """In any evaluation, since an accuracy may be the same by chance in one."""
+    return {
+        place
+        for key, evaluated in alone.items()
+        for place, other in _numbers_of(spoiled.get(key)).items()
+        if (own := _numbers_of(evaluated).get(place)) and own.text != other.text
+    }
+
+
+def _pairs(ranks: list[Evaluated], alone: ByKey, places: set[NumberKey]) -> Iterator[Mismatch]:
+    if reference := alone.get(ranks[0].key):
+        tolerance = _TOLERANCE_IN_16_BITS if ranks[0].is_16_bit else _TOLERANCE
+        for place in _numbers_of(ranks[0]):
+            if place in places and place in _numbers_of(reference):
+                yield Mismatch(place, ranks, reference, tolerance)
+
+
+def _following_nothing_else(copies: ReferenceRuns, wrong: list[Mismatch], *first: ByKey) -> list[Mismatch]:
+    wrong = [mismatch for mismatch in wrong if not mismatch.says_it_is_local()]
+    if not wrong:
+        return []
+    variants = (EvaluationVariant(other_weights=spoils, other_history=True) for spoils in (False, True))
+    again = copies.run("evaluation after other training", *variants)
+    unsteady = {place for one, other in zip(first, again, strict=True) for place in _following_outputs(one, other)}
+    return [one for one in wrong if one.place not in unsteady and one.place in _numbers_of(again[0].get(one.alone.key))]
+
+
+def _finding(run: Run, mismatch: Mismatch, cause: Cause) -> Finding:
+    reported, expected, evaluated = mismatch.reported, mismatch.expected, mismatch.ranks[0]
+    line = reported.line[:_LONGEST_QUOTE] + "..." * (len(reported.line) > _LONGEST_QUOTE)
+    return Finding(
+        code=cause.code,
+        severity=cause.severity,
+        message=f"{short_run.prefix(run)}after step {evaluated.step}, rank 0 reports {reported.text} where one process "
+        f'with the same weights reports {expected.text}, in "{line}"',
+        step=evaluated.step,
+        location=evaluated.location,
+        expected=expected.value,
+        actual=reported.value,
+        hint=cause.hint,
+    )
+
+
+def _find_cause(copies: ReferenceRuns, mismatch: Mismatch, of_all: list[list[Evaluated]]) -> Cause | None:
+    """None if one process cannot be shown to have had the ranks' samples. `of_all` has every evaluation's ranks."""
+    ranks, alone, world_size = mismatch.ranks, mismatch.alone, copies.job.world_size
+    as_ranks = as_first = None
+    if _batches([ranks]):
+        variants = (EvaluationVariant(batches=_batches(chosen)) for chosen in (of_all, [own[:1] for own in of_all]))
+        as_ranks, as_first = (
+            found.get(alone.key) for found in copies.run("evaluation of the ranks' batches", *variants)
+        )
+        as_ranks = as_ranks if as_ranks and _rows([as_ranks]) == _rows(ranks) else None
+    is_whole = all(one.is_whole for own in (*ranks, alone) for one in own.passes)
+    has_same_rows = bool(_rows(ranks)) and _rows(ranks).keys() == _rows([alone]).keys()
+    if not (has_same_rows or (as_ranks and is_whole and _indices(ranks).keys() <= _indices([alone]).keys())):
+        return None
+    count = _indices if _indices([alone]) else _rows
+    shares, whole = [count([own]).total() for own in ranks], count([alone]).total()
+    seen = f"The ranks evaluated {wording.listing(shares)} of {wording.count(whole, 'sample')}"
+    if sum(shares) < 0.75 * whole:
+        return Cause("samples_left_out", "error", f"{seen}.\nEvaluate on every rank, or give one rank the whole set.")
+    is_reduced = mismatch.reported.collectives or any(one.collectives for one in ranks[0].passes)
+    if is_reduced and mismatch.is_given_by(as_ranks):
+        return _of_batches(seen, shares, whole)
+    references = [mismatch.expected, *filter(None, [_numbers_of(as_ranks).get(mismatch.place)])]
+    for factor, what in ((world_size, "times"), (1 / world_size, "times smaller than")):
+        if is_reduced and any(mismatch.reported.equals(one, mismatch.tolerance, factor) for one in references):
+            hint = f"That is {world_size} {what} the right number, so a total and its count cover different ranks."
+            return Cause("wrong_denominator", "error", f"{hint}\n{_REDUCE}")
+    if shares[0] < whole and (not is_reduced or mismatch.is_given_by(as_first)):
+        how = "and this is the number for rank 0's alone" if is_reduced else "and no collective followed"
+        return Cause("never_reduced", "error", f"{seen}, {how}.\n{_REDUCE}")
+    if len({own.buffers for own in ranks}) > 1:
+        return None  # each rank normalises with statistics of its own
+    has_one_batch = all(one.forwards == 1 for own in (*ranks, alone) for one in own.passes)
+    if not as_ranks and sum(shares) > whole:
+        return _of_batches(seen, shares, whole)
+    if not (as_ranks or has_one_batch) or (any(one.collectives for one in ranks[0].passes) and len(set(shares)) == 1):
+        return None  # the batches may explain it, or a loss that spans ranks
+    ratio = mismatch.reported.value / mismatch.expected.value if mismatch.expected.value else math.inf
+    if not 0.8 < ratio < 1.25 and sum(shares) > whole:
+        return Cause(
+            "wrong_denominator", "error", f"{seen}, and the result is off by a factor of {ratio:.3g}.\n{_REDUCE}"
+        )
+    hint = f"{seen}. A mean of the ranks' own results is not the result of the whole, unless all weigh the same."
+    return Cause("uneven_means", "error", f"{hint}\n{_REDUCE}")
+
+
+def _of_batches(seen: str, shares: list[int], whole: int) -> Cause:
+    """One process gets the ranks' number too, if it is given their batches."""
+    if (extra := sum(shares) - whole) > 0:
+        hint = (
+            f"{seen}, so {extra:,} counted again. A DistributedSampler pads the set to divide it evenly.\n"
+            "Give each rank range(rank, len(dataset), world_size), or drop the repeats after gathering."
+        )
+        return Cause("counts_padding", "warning", hint)
+    if extra:
+        return Cause("samples_dropped", "warning", f"{seen}.\nDo not use drop_last in an evaluation.")
+    hint = f"{seen}, and the number is a mean of batches that do not weigh the same.\n{_REDUCE}"
+    return Cause("uneven_means", "error", hint) if len(set(shares)) > 1 else Cause("mean_of_batches", "warning", hint)
+
+
+def _rows(evaluations: list[Evaluated]) -> Counter[int]:
+    return Counter(row for own in evaluations for one in own.passes for row in one.rows)
+
+
+def _indices(evaluations: list[Evaluated]) -> Counter[tuple[str | None, int]]:
+    passes = (one for own in evaluations for one in own.passes)
+    return Counter((one.loader, index) for one in passes for batch in one.batches for index in batch)
+
+
+def _batches(of_all: list[list[Evaluated]]) -> dict[str, list[list[int]]]:
+    found: dict[str, list[list[int]]] = {}
+    for one in (one for ranks in of_all for own in ranks for one in own.passes if one.loader and one.batches):
+        found.setdefault(one.loader or "", []).extend(one.batches)
+    return found
+
+
+def _numbers_of(evaluated: Evaluated | None) -> dict[NumberKey, PrintedNumber]:
+    found: dict[NumberKey, PrintedNumber] = {}
+    seen: Counter[str] = Counter()
+    for line in (line for one in (evaluated.passes if evaluated else ()) for line in one.lines):
+        text = _NOT_COMPARED.sub("", line.text)
+        seen[form := "".join(_NUMBER.sub("#", text).split())] += 1
+        for index, number in enumerate(_NUMBER.findall(text)):
+            found[form, seen[form], index] = PrintedNumber(number, " ".join(text.split()), line.collectives)
+    return found
+
+
+CHECK = Definition("evaluation", EvaluationOptions, judge, recorders)
