@@ -47,7 +47,9 @@ class SchemaName(str, Enum):
     rank = "rank"
 
 
-ScenariosArgument = Annotated[list[str], Argument(metavar="SCENARIO", help="Scenario files, or folders of them.")]
+ScenariosArgument = Annotated[
+    list[str], Argument(metavar="SCENARIO", help="Scenario files, folders of them, or - for standard input.")
+]
 OutOption = Annotated[
     Path | None, Option("--out", metavar="DIR", help="The folder for the results. Default: a new one under results/.")
 ]
@@ -63,7 +65,11 @@ JobsOption = Annotated[
 ]
 ChecksOption = Annotated[
     list[str] | None,
-    Option("--checks", metavar="A,B", help="Run only these checks. Crashes and hangs (liveness) are always checked."),
+    Option(
+        "--checks",
+        metavar="A,B",
+        help="Run only these checks, as in replicas,parity. Crashes and hangs are always reported.",
+    ),
 ]
 BaselineOption = Annotated[
     Path | None, Option("--baseline", metavar="DIR", help="Compare with the results of an earlier run, in this folder.")
@@ -88,8 +94,8 @@ AcceptOption = Annotated[
         "--accept",
         metavar="CHECK:CODE",
         help=(
-            "Do not fail on this finding or unverified result. The output shows each one's CHECK:CODE in brackets. May"
-            " be repeated."
+            "Report this problem, but do not fail because of it. The output shows each problem's CHECK:CODE in "
+            "brackets. May be repeated."
         ),
     ),
 ]
@@ -139,7 +145,7 @@ def _harness(
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Says whether a distributed PyTorch set-up is right, and where it first goes wrong.
+    """Check whether a distributed PyTorch script or machine works correctly, and find where it first goes wrong.
 
     \b
       harness check train.py     check a training script, unedited
@@ -166,7 +172,10 @@ def run(
     cuda_on_cpu: CudaOnCpuOption = None,
     duration: DurationOption = None,
 ) -> None:
-    """Run the jobs of scenario files.
+    """Run the checks that scenario files list.
+
+    A scenario is a YAML file that says what to train, on how many ranks, and what to check; `harness init` writes
+    one. If it lists several values for a key, each combination of values runs as one job.
 
     The word `run` may be left out, as in `harness scenario.yaml`.
     """
@@ -234,8 +243,8 @@ def check(
     Put the harness's options before SCRIPT, because everything after it is passed to the script. In those
     arguments, {seed}, {world_size}, {global_batch}, {per_rank_batch} and {steps} are replaced by their values.
 
-    The default checks are replicas, repeatable, parity, data, finite, updates, randomness, evaluation, files and
-    throughput.
+    By default it checks that all ranks keep the same weights, that a second run repeats the first, that the ranks
+    compute what one process computes, and more. `harness init SCRIPT` writes a file that names every default check.
     """
     from harness.checks import CATALOG
     from harness.cli.running import check_names, execute
@@ -268,7 +277,12 @@ def list_jobs(
     as_json: Annotated[bool, Option("--json", help="Print the jobs as a matrix for GitHub Actions.")] = False,
     backends: Annotated[
         list[BackendName] | None,
-        Option("--backend", case_sensitive=False, help="List only the jobs with this backend. May be repeated."),
+        Option(
+            "--backend",
+            metavar="gloo|nccl|auto",
+            case_sensitive=False,
+            help="List only the jobs with this backend. May be repeated.",
+        ),
     ] = None,
     overrides: OverridesOption = None,
 ) -> None:
@@ -287,7 +301,10 @@ def report(
     folders: Annotated[list[Path], Argument(metavar="DIR", help="Folders of earlier results.")],
     expect: Annotated[
         Path | None,
-        Option(metavar="MATRIX.json", help="The output of `harness list --json`. Each job in it must have results."),
+        Option(
+            metavar="MATRIX.json",
+            help="A file with the output of `harness list --json`. A job in it that has no results fails.",
+        ),
     ] = None,
     out: OutOption = None,
 ) -> None:
@@ -306,7 +323,10 @@ def init(
     ] = None,
     out: Annotated[Path, Option("--out", metavar="FILE", help="The file to write.")] = Path("scenario.yaml"),
 ) -> None:
-    """Write a commented scenario file to start from. An existing file is never overwritten."""
+    """Write a commented scenario file to start from.
+
+    An existing file is never overwritten.
+    """
     from harness.cli.starter import write_starter
 
     show(write_starter(out, script))
@@ -316,7 +336,7 @@ def init(
 def doctor(as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False) -> None:
     """Say what this machine can run, and how to fix what it cannot.
 
-    The exit code is 1 if there is a problem. A machine without a GPU or without Docker does not count as one.
+    The exit code is 1 if there is a problem. Having no GPU or no Docker is not a problem.
     """
     from harness.doctor import diagnose, examine, render, render_json
     from harness.report.text import printable
@@ -331,13 +351,13 @@ def schema(
     of: Annotated[
         SchemaName | None,
         Argument(
-            metavar="scenario|summary|rank",
+            metavar="NAME",
             case_sensitive=False,
-            help="The schema to print. Default: all three, in one object.",
+            help="scenario, summary (for summary.json) or rank (for rank-N.json). Default: all three, in one object.",
         ),
     ] = None,
 ) -> None:
-    """Print the JSON Schemas of scenarios, summary.json and rank-N.json."""
+    """Print the JSON Schemas of scenarios and of result files."""
     import json
 
     from harness.cli.schemas import schemas
