@@ -1,7 +1,13 @@
 """`harness list`."""
 
+import io
 import json
+import sys
 from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from harness.errors import UsageError
 from harness.report.text import printable
@@ -33,9 +39,13 @@ def github_matrix(jobs: Sequence[Job]) -> str:
 
 
 def table(jobs: Sequence[Job]) -> str:
-    rows = [("JOB", "RANKS", "BACKEND", "WORKLOAD", "CHECKS"), *map(_row, jobs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    rows = Table("JOB", "RANKS", "BACKEND", "WORKLOAD", "CHECKS", box=None, pad_edge=False)
+    for job in jobs:
+        rows.add_row(*map(Text, _row(job)))
+    output = io.StringIO()
+    # One line for each job, however narrow the terminal is, so that grep finds whole jobs.
+    Console(file=output, width=sys.maxsize, color_system=None, force_jupyter=False).print(rows)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
 def _row(job: Job) -> tuple[str, str, str, str, str]:

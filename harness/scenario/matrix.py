@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.results.files import as_utf8
+from harness.results.files import HTML, JUNIT, MARKDOWN, SUMMARY, as_utf8
 from harness.scenario import limits
 from harness.scenario.model import MatrixAxes, Scenario
 from harness.scenario.secrets import Secrets, secrets_in
@@ -20,7 +20,7 @@ from harness.scenario.yaml_reader import YamlValue
 
 _LONGEST_NAME = 120  # bytes; file systems allow 255, and CI artifacts add to it
 _MAIN_KEYS = ("name", "script", "module", "mode")
-_RESULT_FILES = ("summary.json", "summary.md", "junit.xml", "report.html")
+_RESULT_FILES = (SUMMARY, MARKDOWN, JUNIT, HTML)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """YAML text or Python data to `YamlValue`s, which remember where they stand and how they were typed."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -117,12 +117,6 @@ def too_deep(where: str) -> UsageError:
     return UsageError(f"{where}: lists and mappings nest past the limit of {limits.MAX_DEPTH} levels")
 
 
-_BYTE_ORDER_MARKS = [  # UTF-32's begins like UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # Unlike YAML 1.1, `1e-5` is a number, `010` is ten, and `1:30` and dates are text.
 _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
@@ -138,16 +132,12 @@ _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "boo
 def decode(data: bytes, name: str) -> str:
     if len(data) > limits.MAX_BYTES:
         raise UsageError(f"{name}: the file is past the limit of {size(limits.MAX_BYTES)}; split it into several")
-    encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding or "utf-8").lstrip("\ufeff")
+        # YAML and JSON tell UTF-8, UTF-16 and UTF-32 apart by the same rule. A byte order mark may be doubled.
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{name}:{line}: this is not {(encoding or 'utf-8').upper()} text; save the file as UTF-8"
-        ) from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{name}:{line}: this is not {error.encoding.upper()} text; save the file as UTF-8") from None
 
 
 def parse(text: str, where: Callable[[int], str]) -> YamlValue:
@@ -162,7 +152,7 @@ def parse_all(text: str, where: Callable[[int], str]) -> list[YamlValue]:
     """The documents in `text` that are not empty. `where` labels a line, counted from 1."""
     lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
     try:
-        return _Builder(text, where).documents()
+        return _ValueBuilder(text, where).documents()
     except yaml.MarkedYAMLError as error:
         # An unclosed bracket or quote is noticed far from where it opens.
         unclosed = re.search("flow|quoted|simple key", error.context or "")
@@ -216,7 +206,9 @@ def _refuse_typography(unquoted: str, where: str) -> None:
         raise UsageError(f"{where}: {quoted(unquoted)} starts with a curly quote; use straight quotes")
 
 
-class _Builder:
+class _ValueBuilder:
+    """Works on PyYAML's events. Its `compose_all` would refuse an anchor that is redefined, or that documents share."""
+
     def __init__(self, text: str, where: Callable[[int], str]) -> None:
         self._events = yaml.parse(text, Loader=yaml.SafeLoader)
         self._label = where

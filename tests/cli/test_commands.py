@@ -25,6 +25,17 @@ def test_list(harness):
     ]
 
 
+def test_list_aligns_wide_characters_and_keeps_a_job_on_one_line(harness, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    Path("[red]a.py").touch()
+    Path("s.yaml").write_text("name: 訓練\nworkload: '[red]a.py'\nchecks: replicas", encoding="utf-8")
+    assert harness("list s.yaml").out.splitlines() == [
+        "JOB   RANKS  BACKEND  WORKLOAD   CHECKS",
+        "訓練  2      gloo     [red]a.py  liveness, replicas",
+    ]
+
+
 def test_list_json_is_a_github_matrix_on_one_line(harness):
     (line,) = harness("list . --json --backend NCCL").out.splitlines()
     assert json.loads(line) == {

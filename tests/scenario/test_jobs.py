@@ -146,3 +146,7 @@ def test_a_file_may_hold_several_named_scenarios(read):
     first, second = read("name: a\nseed: 1\n---\nname: b\nworld_size: 3\n")
     assert [(job.name, job.seed, job.world_size) for job in (first, second)] == [("a", 1, 2), ("b", 0, 3)]
     assert rerun_command(second, "replicas") == "harness run s.yaml --checks replicas --job b"
+
+
+def test_the_scenarios_of_a_file_share_their_anchors(read):
+    assert [job.seed for job in read("name: a\nseed: &seed 7\n---\nname: b\nseed: *seed\n")] == [7, 7]

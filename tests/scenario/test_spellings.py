@@ -32,7 +32,10 @@ def test_the_clean_file(read):
         pytest.param(CLEAN.encode("utf-16"), id="utf-16"),
         pytest.param(codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"), id="utf-16-be"),
         pytest.param(CLEAN.encode("utf-16-le"), id="utf-16-without-bom"),
+        pytest.param(CLEAN.encode("utf-16-be"), id="utf-16-be-without-bom"),
         pytest.param(CLEAN.encode("utf-32"), id="utf-32"),
+        pytest.param(codecs.BOM_UTF32_BE + CLEAN.encode("utf-32-be"), id="utf-32-be"),
+        pytest.param(codecs.BOM_UTF8 + CLEAN.encode("utf-8-sig"), id="two-boms"),
         pytest.param(CLEAN.replace("\n", "\r\n"), id="crlf"),
         pytest.param(CLEAN.replace("\n", "\r"), id="cr"),
         pytest.param(CLEAN.replace("\n", "  # note\n\n"), id="comments"),
@@ -68,6 +71,7 @@ def test_however_it_is_saved(read, saved):
         ("min_samples_per_sec", "min-samples-per-sec"),
         ("  - ", "  "),
         ("world_size: 4", "x-size: &size 4\nworld_size: *size"),
+        ("world_size: 4", "x-a: &size 2\nx-b: &size 4\nworld_size: *size"),
         ("world_size: 4", "x-base: &base {world_size: 4, backend: gloo}\n<<: *base"),
     ],
 )
