@@ -18,7 +18,7 @@ def main(arguments: "Sequence[str] | None" = None) -> int:
     except KeyboardInterrupt:
         print("harness: interrupted", file=sys.stderr)
         return _INTERRUPTED
-    except Exception as error:  # `complain` itself failed, as when a dependency does not import
+    except Exception as error:  # `print_error` itself failed, as when a dependency does not import
         print(f"error: the harness cannot start; reinstall it. The cause was {error!r}", file=sys.stderr)
         return _HARNESS_FAILED
 
@@ -26,7 +26,7 @@ def main(arguments: "Sequence[str] | None" = None) -> int:
 def _main(arguments: "Sequence[str]") -> int:
     import traceback
 
-    from harness.cli.streams import complain
+    from harness.cli.streams import print_error
     from harness.errors import HarnessError, Interrupted, Unverified
 
     try:
@@ -34,19 +34,19 @@ def _main(arguments: "Sequence[str]") -> int:
 
         return dispatch(arguments)
     except Unverified as error:
-        complain("\n".join(filter(None, [error.message, error.hint])), "unverified")
+        print_error("\n".join(filter(None, [error.message, error.hint])), "unverified")
         return error.exit_code
     except HarnessError as error:
-        complain(str(error))
+        print_error(str(error))
         return error.exit_code
     except Interrupted as interruption:
-        complain("interrupted", "harness")
+        print_error("interrupted", "harness")
         return interruption.exit_code
     except Exception as error:
         # Python and pydantic wrap an interruption that strikes while a class is being built.
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt) or "KeyboardInterrupt" in str(error):
             raise KeyboardInterrupt from None
-        complain(
+        print_error(
             "the harness itself failed, which says nothing about your script or machine. "
             f"Please report it with this traceback:\n{traceback.format_exc()}"
         )

@@ -338,10 +338,10 @@ def doctor(as_json: Annotated[bool, Option("--json", help="Print the result as J
 
     The exit code is 1 if there is a problem. Having no GPU or no Docker is not a problem.
     """
-    from harness.doctor import diagnose, examine, render, render_json
+    from harness.doctor import diagnose, gather_facts, render, render_json
     from harness.report.text import printable
 
-    diagnoses = diagnose(examine())
+    diagnoses = diagnose(gather_facts())
     show(render_json(diagnoses) if as_json else printable(render(diagnoses)))
     raise typer.Exit(any(diagnosis.state == "PROBLEM" for diagnosis in diagnoses))
 

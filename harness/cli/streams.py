@@ -12,7 +12,7 @@ def show(text: str) -> None:
     Stdout().write(f"{text}\n")
 
 
-def complain(message: str, label: str = "error") -> None:
+def print_error(message: str, label: str = "error") -> None:
     """Prints to standard error. Users' text in the message can drive neither the terminal nor a workflow."""
     from harness.report.stdout import Stdout
     from harness.report.text import printable, without_workflow_commands

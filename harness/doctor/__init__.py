@@ -1,6 +1,6 @@
 """`harness doctor`: probes gather facts in subprocesses, and a pure function judges them."""
 
 from harness.doctor.diagnosis import diagnose, render, render_json
-from harness.doctor.examination import examine
+from harness.doctor.facts import gather_facts
 
-__all__ = ["diagnose", "examine", "render", "render_json"]
+__all__ = ["diagnose", "gather_facts", "render", "render_json"]

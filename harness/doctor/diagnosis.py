@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.doctor.examination import Answer, Machine
+from harness.doctor.facts import MachineFacts, ProbeResult
 from harness.evidence.machine import host_name
 from harness.wording import count, listing, size
 
@@ -29,7 +29,7 @@ class Diagnosis:
     remedy: str = ""
 
 
-def diagnose(machine: Machine) -> list[Diagnosis]:
+def diagnose(machine: MachineFacts) -> list[Diagnosis]:
     found = [_torch(machine.torch)]
     if "version" in machine.torch.facts:
         found += [_gloo(machine.torch), gpus := _gpus(machine), _nccl(machine.torch, gpus)]
@@ -56,24 +56,24 @@ def render_json(diagnoses: Sequence[Diagnosis]) -> str:
     return json.dumps({"schema_version": 1, "host": host_name(), "ok": is_ok, "diagnoses": items}, indent=2)
 
 
-def _torch(answer: Answer) -> Diagnosis:
-    version = answer.facts.get("version")
+def _torch(result: ProbeResult) -> Diagnosis:
+    version = result.facts.get("version")
     if version is None:
         remedy = f"Install it again: {_INSTALL} --force-reinstall torch"
-        return Diagnosis("torch", "PROBLEM", f"does not import: {answer.failure or 'it ended the process'}", remedy)
+        return Diagnosis("torch", "PROBLEM", f"does not import: {result.failure or 'it ended the process'}", remedy)
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))
         return Diagnosis("torch", "PROBLEM", f"{version} is older than {oldest}", f"{_INSTALL} 'torch>={oldest}'")
-    return Diagnosis("torch", "ok", f"{version}, built for {_build(answer)}, on Python {platform.python_version()}")
+    return Diagnosis("torch", "ok", f"{version}, built for {_build(result)}, on Python {platform.python_version()}")
 
 
-def _build(answer: Answer) -> str:
-    cuda, hip = answer.facts.get("cuda"), answer.facts.get("hip")
+def _build(result: ProbeResult) -> str:
+    cuda, hip = result.facts.get("cuda"), result.facts.get("hip")
     return f"CUDA {cuda}" if cuda else f"ROCm {hip}" if hip else "the CPU"
 
 
-def _gloo(answer: Answer) -> Diagnosis:
-    sums = answer.facts.get("gloo_sums", ())
+def _gloo(result: ProbeResult) -> Diagnosis:
+    sums = result.facts.get("gloo_sums", ())
     reinstall = f"Install an official build: {_INSTALL} --force-reinstall torch"
     if sums == [3, 3]:
         return Diagnosis("gloo", "ok", "two ranks reduced a tensor over loopback")
@@ -81,12 +81,12 @@ def _gloo(answer: Answer) -> Diagnosis:
         return Diagnosis("gloo", "PROBLEM", "this torch was built without it", reinstall)
     if sums:
         return Diagnosis("gloo", "PROBLEM", f"two ranks added 1 and 2, and got {listing(sums)}", reinstall)
-    cause = answer.facts.get("gloo_error") or answer.failure
+    cause = result.facts.get("gloo_error") or result.failure
     remedy = "Check that the loopback interface is up, and that no firewall or sandbox blocks it."
     return Diagnosis("gloo", "PROBLEM", f"two ranks could not reduce a tensor: {cause}", remedy)
 
 
-def _gpus(machine: Machine) -> Diagnosis:
+def _gpus(machine: MachineFacts) -> Diagnosis:
     facts = machine.torch.facts
     names = ", ".join(f"{number} x {name}" for name, number in Counter(facts.get("gpus", ())).items())
     if "gpu_sums" not in facts:
@@ -112,17 +112,17 @@ def _gpus(machine: Machine) -> Diagnosis:
     return Diagnosis("GPUs", "PROBLEM", text, _CUDA_BUILD)
 
 
-def _nccl(answer: Answer, gpus: Diagnosis) -> Diagnosis:
-    built_in = answer.facts.get("nccl")
+def _nccl(result: ProbeResult, gpus: Diagnosis) -> Diagnosis:
+    built_in = result.facts.get("nccl")
     if gpus.state != "ok":
         return Diagnosis("nccl", "absent", "needs a GPU for each rank" + ("" if built_in else ", and a CUDA build"))
     if not built_in:
         return Diagnosis("nccl", "PROBLEM", "this torch was built without it", "Install an official build for Linux.")
-    ranks = count(len(answer.facts["gpus"]), "rank")
+    ranks = count(len(result.facts["gpus"]), "rank")
     return Diagnosis("nccl", "ok", f"built in, for up to {ranks} here; a scenario with `backend: nccl` tests it")
 
 
-def _shared_memory(machine: Machine) -> Diagnosis:
+def _shared_memory(machine: MachineFacts) -> Diagnosis:
     free = machine.shared_memory
     if free is None:
         return Diagnosis("shared memory", "absent", "this system has no /dev/shm to measure")
@@ -133,7 +133,7 @@ def _shared_memory(machine: Machine) -> Diagnosis:
     return Diagnosis("shared memory", "PROBLEM", text, remedy)
 
 
-def _open_files(machine: Machine) -> Diagnosis:
+def _open_files(machine: MachineFacts) -> Diagnosis:
     limit = machine.open_files
     if limit is None or limit >= _LEAST_OPEN_FILES:
         return Diagnosis("open files", "ok", f"up to {limit:,}" if limit else "no limit")
@@ -141,7 +141,7 @@ def _open_files(machine: Machine) -> Diagnosis:
     return Diagnosis("open files", "PROBLEM", f"a limit of {limit} is too low for more than a few ranks", remedy)
 
 
-def _scratch(machine: Machine) -> Diagnosis:
+def _scratch(machine: MachineFacts) -> Diagnosis:
     remedy = "Point TMPDIR at a writable folder with room; `parity` stores gradients there."
     if machine.scratch is None:
         return Diagnosis("scratch space", "PROBLEM", "no temporary folder can be written", remedy)
@@ -151,7 +151,7 @@ def _scratch(machine: Machine) -> Diagnosis:
     return Diagnosis("scratch space", "ok", text)
 
 
-def _docker(machine: Machine) -> Diagnosis:
+def _docker(machine: MachineFacts) -> Diagnosis:
     facts, failure = machine.docker.facts, machine.docker.failure or ""
     if "version" in facts:
         if machine.nvidia_devices and "nvidia" not in facts["runtimes"]:

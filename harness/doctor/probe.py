@@ -10,7 +10,7 @@ from typing import Any
 MARK = "harness-facts: "  # libraries print too
 
 
-def _tell(**facts: Any) -> None:
+def _print_facts(**facts: Any) -> None:
     print(f"\n{MARK}{json.dumps(facts)}", flush=True)
 
 
@@ -18,18 +18,18 @@ def _probe_torch() -> None:
     import torch
     import torch.distributed as dist
 
-    _tell(version=str(torch.__version__), cuda=torch.version.cuda, hip=torch.version.hip)
-    _tell(nccl=dist.is_available() and dist.is_nccl_available())
+    _print_facts(version=str(torch.__version__), cuda=torch.version.cuda, hip=torch.version.hip)
+    _print_facts(nccl=dist.is_available() and dist.is_nccl_available())
     try:
-        _tell(gloo_sums=_gloo_sums() if dist.is_available() and dist.is_gloo_available() else None)
+        _print_facts(gloo_sums=_gloo_sums() if dist.is_available() and dist.is_gloo_available() else None)
     except RuntimeError as error:
-        _tell(gloo_error=str(error))
+        _print_facts(gloo_error=str(error))
     if torch.cuda.is_available():
         torch.cuda.init()  # until then, torch counts what NVML shows
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    _tell(gpus=[torch.cuda.get_device_name(index) for index in gpus])
+    _print_facts(gpus=[torch.cuda.get_device_name(index) for index in gpus])
     # A build without kernels for a GPU still lists it.
-    _tell(gpu_sums=[torch.ones(3, device=f"cuda:{index}").sum().item() for index in gpus])
+    _print_facts(gpu_sums=[torch.ones(3, device=f"cuda:{index}").sum().item() for index in gpus])
 
 
 def _gloo_sums() -> list[float]:
@@ -54,7 +54,7 @@ def _probe_docker() -> None:
     import docker
 
     client = docker.from_env(timeout=10)
-    _tell(version=client.version()["Version"], runtimes=list(client.info().get("Runtimes") or ()))
+    _print_facts(version=client.version()["Version"], runtimes=list(client.info().get("Runtimes") or ()))
 
 
 if __name__ == "__main__":

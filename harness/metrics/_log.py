@@ -13,7 +13,7 @@ from harness.metrics._tally import Reduction, Tally, across_ranks, as_scalar, ch
 
 
 @dataclass(frozen=True)
-class _Options:
+class _LogOptions:
     on_step: bool
     on_epoch: bool
     reduce_fx: str  # by name: a lambda is a new object at each call, and on each rank
@@ -45,7 +45,7 @@ class MetricLog:
     def __init__(self, group: dist.ProcessGroup | None = None, *, local: bool = False) -> None:
         self._group = group
         self._local = local
-        self._options: dict[str, _Options] = {}  # of this epoch's metrics
+        self._options: dict[str, _LogOptions] = {}  # of this epoch's metrics
         self._step: dict[str, Tally] = {}
         self._epoch: dict[str, Tally] = {}
         self._for_prog_bar: dict[str, torch.Tensor] = {}
@@ -82,7 +82,7 @@ class MetricLog:
         if not 0 <= weight < math.inf:
             raise ValueError(f"The weight of {name!r} must be finite and at least 0, not {weight}")
         reduction = checked_reduction(reduce_fx)
-        options = _Options(
+        options = _LogOptions(
             on_step=on_step,
             on_epoch=on_epoch,
             reduce_fx=reduction if isinstance(reduction, str) else getattr(reduction, "__name__", "a function"),
@@ -146,7 +146,7 @@ class MetricLog:
             raise ValueError(f"The group of {name!r} holds {_group.name_ranks(outside)}, which the log's does not.")
         return ranks
 
-    def _register(self, name: str, options: _Options) -> None:
+    def _register(self, name: str, options: _LogOptions) -> None:
         if known := self._options.get(name):
             if known != options:
                 compared = [option.name for option in fields(options) if option.compare]
@@ -206,7 +206,7 @@ def _shares_of_step(reports: dict[int, Report]) -> dict[int, dict[str, Share]]:
     return shares
 
 
-def _synced(own: torch.Tensor, shares: dict[int, Share], options: _Options) -> torch.Tensor:
+def _synced(own: torch.Tensor, shares: dict[int, Share], options: _LogOptions) -> torch.Tensor:
     # This rank's own tensor stands in for its share, so that a kept graph leads back to it.
     me, device = dist.get_rank(), own.device
     parts = [(own.cpu() if rank == me else as_scalar(share.value), share.weight) for rank, share in shares.items()]

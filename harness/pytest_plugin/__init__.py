@@ -60,7 +60,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
-    """The node process and a test module each take seconds to import torch, so let them do it side by side."""
+    """The fork server and a test module each take seconds to import torch, so let them do it side by side."""
     if not isinstance(collector, pytest.Module):
         return
     option = collector.config.option

@@ -1,4 +1,4 @@
-"""The probe that calls a marked test. The node process imports this module, and so pytest, once for all ranks."""
+"""The probe that calls a marked test. The fork server imports this module, and so pytest, once for all ranks."""
 
 import io
 import sys

@@ -17,13 +17,13 @@ from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import Probe, RunSpec
 from harness.launch.supervisor import Supervisor
 from harness.pytest_plugin.pickled_test import pack
-from harness.pytest_plugin.session import shared
+from harness.pytest_plugin.session import session_state
 from harness.report.text import printable, without_workflow_commands
 from harness.results.verdict import Finding
 from harness.runner import setting
 from harness.scenario import load_jobs
-from harness.scenario.assembly import DEFAULT_WORLD_SIZE
 from harness.scenario.job import Job
+from harness.scenario.job_builder import DEFAULT_WORLD_SIZE
 from harness.scenario.options import Options
 from harness.scenario.spelling import suggestion
 
@@ -103,10 +103,10 @@ _OWN_FRAME = re.compile(r'^  File ".*in_rank\.py", .*\n(    .*\n)*', re.MULTILIN
 
 
 def warm_up(config: pytest.Config) -> None:
-    """Starts the node process of a mark without `env`, and does not wait for it."""
+    """Starts the fork server of a mark without `env`, and does not wait for it."""
     job = _preloading(job_of(1, {}), config)
-    with suppress(HarnessError), shared(config).launcher.fleet(job) as fleet:  # a test will say what is wrong
-        shared(config).launcher.warm(_spec(job, ""), setting.resolve(job, fleet))
+    with suppress(HarnessError), session_state(config).launcher.fleet(job) as fleet:  # a test will say what is wrong
+        session_state(config).launcher.warm(_spec(job, ""), setting.resolve(job, fleet))
 
 
 def call(item: pytest.Function) -> None:
@@ -126,7 +126,7 @@ def call(item: pytest.Function) -> None:
 def _preloading(job: Job, config: pytest.Config) -> Job:
     modules = [job.env.get("HARNESS_PRELOAD") or os.getenv("HARNESS_PRELOAD"), _IN_RANK]
     env = {**job.env, "HARNESS_PRELOAD": ",".join(filter(None, modules))}
-    return replace(job, env=env, folder=config.invocation_params.dir)  # both choose the node process
+    return replace(job, env=env, folder=config.invocation_params.dir)  # both choose the fork server
 
 
 def _spec(job: Job, pickled: str) -> RunSpec:
@@ -135,7 +135,7 @@ def _spec(job: Job, pickled: str) -> RunSpec:
 
 
 def _run(item: pytest.Function, job: Job) -> Run:
-    session = shared(item.config)
+    session = session_state(item.config)
     spec = _spec(job, pack(item, *arguments(item), session.environment).packed())
     output: dict[int, bytearray] = defaultdict(bytearray)
     try:

@@ -29,14 +29,14 @@ class ModuleLocation:
 
 @dataclass(frozen=True)
 class PickledTest:
-    places: list[ModuleLocation]  # the packages above the test's module, and then the module
+    modules: list[ModuleLocation]  # the packages above the test's module, and then the module
     code: bytes  # of the module, with pytest's assertions
     names: list[str]  # of its classes, if any, and of the function
-    parameters: dict[str, bytes | int]  # pickled, or else the index in `_written_values`
+    parameters: dict[str, bytes | int]  # pickled, or else the index in `_parametrized_values`
     from_the_rank: list[str]
     path: list[str]
     cwd: str
-    environment: dict[str, str | None]  # what has changed since the node process started
+    environment: dict[str, str | None]  # what has changed since the fork server started
 
     def packed(self) -> str:
         return base64.b64encode(pickle.dumps(self)).decode()
@@ -55,14 +55,14 @@ class PickledTest:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        for package in self.places[:-1]:
+        for package in self.modules[:-1]:
             if package.name not in sys.modules:
                 _import(package)
-        owners: list[Any] = [_import(self.places[-1], self.code)]
+        owners: list[Any] = [_import(self.modules[-1], self.code)]
         for name in self.names:
             owners.append(getattr(owners[-1], name))
         values = {
-            name: list(_written_values(owners))[value] if isinstance(value, int) else pickle.loads(value)
+            name: list(_parametrized_values(owners))[value] if isinstance(value, int) else pickle.loads(value)
             for name, value in self.parameters.items()
         }
         return getattr(owners[-2]() if len(owners) > 2 else owners[0], self.names[-1]), values
@@ -77,10 +77,10 @@ def pack(
     parts = module.__name__.split(".")
     packages = filter(None, (sys.modules.get(".".join(parts[:length])) for length in range(1, len(parts))))
     return PickledTest(
-        places=[_place(one) for one in (*packages, module)],
+        modules=[_location(one) for one in (*packages, module)],
         code=_compiled(module.__file__, item.config.getoption("assertmode") == "rewrite"),
         names=[*(node.name for node in classes), item.originalname],
-        parameters={name: _carried(name, value, owners) for name, value in parameters.items()},
+        parameters={name: _pickled_parameter(name, value, owners) for name, value in parameters.items()},
         from_the_rank=from_the_rank,
         path=list(sys.path),
         cwd=os.getcwd(),
@@ -90,7 +90,7 @@ def pack(
     )
 
 
-def _place(module: ModuleType) -> ModuleLocation:
+def _location(module: ModuleType) -> ModuleLocation:
     package_path = list(module.__path__) if hasattr(module, "__path__") else None
     return ModuleLocation(module.__name__, getattr(module, "__file__", None), package_path)
 
@@ -104,12 +104,12 @@ def _compiled(file: str, rewrite: bool) -> bytes:
     return marshal.dumps(compile(tree, file, "exec", dont_inherit=True, optimize=0))
 
 
-def _import(place: ModuleLocation, code: bytes | None = None) -> ModuleType:
+def _import(location: ModuleLocation, code: bytes | None = None) -> ModuleType:
     """By file, since under `--import-mode=importlib` a test module's name leads nowhere."""
-    loader = SourceFileLoader(place.name, place.file) if place.file else None
-    spec = ModuleSpec(place.name, loader, origin=place.file)
-    spec.submodule_search_locations, spec.has_location = place.package_path, bool(place.file)
-    module = sys.modules[place.name] = importlib.util.module_from_spec(spec)
+    loader = SourceFileLoader(location.name, location.file) if location.file else None
+    spec = ModuleSpec(location.name, loader, origin=location.file)
+    spec.submodule_search_locations, spec.has_location = location.package_path, bool(location.file)
+    module = sys.modules[location.name] = importlib.util.module_from_spec(spec)
     if code:
         exec(marshal.loads(code), vars(module))
     elif loader:
@@ -117,12 +117,12 @@ def _import(place: ModuleLocation, code: bytes | None = None) -> ModuleType:
     return module
 
 
-def _carried(name: str, value: Any, owners: list[Any]) -> bytes | int:
+def _pickled_parameter(name: str, value: Any, owners: list[Any]) -> bytes | int:
     """By value where it can be: a list that is made at import may come out differently in a rank."""
     try:
         return pickle.dumps(value)
     except Exception as error:  # a lambda, most often
-        for index, written in enumerate(_written_values(owners)):
+        for index, written in enumerate(_parametrized_values(owners)):
             if written is value:
                 return index
         raise pytest.fail.Exception(
@@ -132,7 +132,7 @@ def _carried(name: str, value: Any, owners: list[Any]) -> bytes | int:
         ) from None
 
 
-def _written_values(owners: list[Any]) -> Iterator[Any]:
+def _parametrized_values(owners: list[Any]) -> Iterator[Any]:
     """All that the `parametrize` marks of a module, its classes and a function list."""
     for owner in owners:
         marks = getattr(owner, "pytestmark", [])

@@ -10,7 +10,7 @@ import pytest
 from harness.api import Results, pass_signal_on
 from harness.checks import CATALOG
 from harness.errors import HarnessError, UsageError
-from harness.pytest_plugin.session import shared
+from harness.pytest_plugin.session import session_state
 from harness.report import outline
 from harness.runner import run_jobs
 from harness.scenario import load_jobs
@@ -63,7 +63,7 @@ class JobItem(pytest.Item):
         # pytest keeps the folders of its last few runs, and an item that is no function cannot ask for `tmp_path`.
         out = vars(self.config)["_tmp_path_factory"].mktemp("harness")
         try:
-            results = Results(*run_jobs([self._job], out=out, launcher=shared(self.config).launcher))
+            results = Results(*run_jobs([self._job], out=out, launcher=session_state(self.config).launcher))
         except HarnessError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         pass_signal_on(results.summary)

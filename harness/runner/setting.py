@@ -8,8 +8,8 @@ from harness import wording
 from harness.errors import Unverified, UsageError
 from harness.evidence.spec import Setting
 from harness.launch.fleet import Fleet, Hardware, Launcher
-from harness.scenario.assembly import DEFAULT_WORLD_SIZE
 from harness.scenario.job import BuiltIn, Job
+from harness.scenario.job_builder import DEFAULT_WORLD_SIZE
 
 
 def sized(job: Job, launcher: Launcher) -> Job:

@@ -1,4 +1,7 @@
-"""Scenarios in, jobs out. `loading` calls the steps: sources, yaml_reader, overrides, validation, matrix, assembly."""
+"""Turns scenarios into jobs.
+
+`loading` calls these modules in turn: sources, yaml_reader, overrides, validation, matrix and job_builder.
+"""
 
 from harness.scenario.loading import load_jobs, script_job
 from harness.scenario.rerun import rerun_command, with_run_options

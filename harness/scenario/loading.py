@@ -8,9 +8,9 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.results.files import as_utf8
-from harness.scenario.assembly import Assembly
 from harness.scenario.checklist import ALWAYS, Catalog, default_checklist, known_check, read_checklist
 from harness.scenario.job import Invocation, Job
+from harness.scenario.job_builder import JobBuilder
 from harness.scenario.matrix import cells
 from harness.scenario.model import Scenario
 from harness.scenario.options import Options, check_and_code
@@ -141,7 +141,7 @@ def _jobs(
     jobs = []
     for cell in matrix:
         is_script = "workload" in cell.values and cell.values["workload"].is_script
-        job = Assembly(scenario, root, cell, checks_by_kind[is_script]).job(document.path, document.folder)
+        job = JobBuilder(scenario, root, cell, checks_by_kind[is_script]).job(document.path, document.folder)
         jobs.append((replace(job, invocation=invocation, **policy), (root.get("name") or root).where))
     return jobs
 
@@ -166,12 +166,15 @@ def _checks(
     root: YamlValue, is_script: bool, overrides: list[Override], selection: list[str], catalog: Catalog
 ) -> dict[str, tuple[Options, YamlValue]]:
     written = root.get("checks")
-    nodes = read_checklist(written, catalog) if written else default_checklist(is_script, catalog, root.where)
+    listed = read_checklist(written, catalog) if written else default_checklist(is_script, catalog, root.where)
     for override in overrides:
-        nodes = assign_option(nodes, override, catalog)
+        listed = assign_option(listed, override, catalog)
         if selection and override.check not in (ALWAYS, *selection):
             raise override.value.error("", f"--checks leaves {override.check} out; add it there, or drop this --set")
-    nodes = {ALWAYS: YamlValue(root.where, entries={})} | nodes
+    listed = {ALWAYS: YamlValue(root.where, entries={})} | listed
     if selection:
-        nodes = {name: nodes.get(name, YamlValue("--checks", entries={})) for name in (ALWAYS, *selection)}
-    return {name: (validate(node, catalog.get(name, Options), ("checks", name)), node) for name, node in nodes.items()}
+        listed = {name: listed.get(name, YamlValue("--checks", entries={})) for name in (ALWAYS, *selection)}
+    return {
+        name: (validate(options, catalog.get(name, Options), ("checks", name)), options)
+        for name, options in listed.items()
+    }

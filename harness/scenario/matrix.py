@@ -27,12 +27,12 @@ _RESULT_FILES = (SUMMARY, MARKDOWN, JUNIT, HTML)
 class Cell:
     name: str
     values: dict[str, Any]  # of the axes that the scenario gives
-    nodes: dict[str, YamlValue]  # where each of them is written
+    written: dict[str, YamlValue]  # where each of them is written
 
 
 def cells(scenario: Scenario, root: YamlValue, default_name: str) -> list[Cell]:
-    axes = {key: node for key in MatrixAxes.model_fields if (node := root.get(key))}
-    lengths = {key: len(node.items) for key, node in axes.items() if node.items}
+    axes = {key: value for key in MatrixAxes.model_fields if (value := root.get(key))}
+    lengths = {key: len(value.items) for key, value in axes.items() if value.items}
     if (total := math.prod(lengths.values())) > limits.MAX_JOBS:
         factors = " x ".join(f"{length} {key}" for key, length in lengths.items())
         raise axes[max(lengths, key=lengths.__getitem__)].error(
@@ -45,9 +45,9 @@ def cells(scenario: Scenario, root: YamlValue, default_name: str) -> list[Cell]:
         chosen = dict(zip(axes, indices, strict=True))
         if any(all(chosen[key] in among for key, among in entry.items()) for entry in excluded):
             continue
-        nodes = {key: axes[key].as_list()[index] for key, index in chosen.items()}
+        written = {key: axes[key].as_list()[index] for key, index in chosen.items()}
         name = _folder_name([scenario.name or default_name, *(labels[key][chosen[key]] for key in lengths)])
-        found.append(Cell(name, {key: getattr(scenario, key)[index] for key, index in chosen.items()}, nodes))
+        found.append(Cell(name, {key: getattr(scenario, key)[index] for key, index in chosen.items()}, written))
     if not found:
         raise (root.get("exclude") or root).error("exclude", "it leaves no job; remove an entry")
     return found
@@ -55,12 +55,12 @@ def cells(scenario: Scenario, root: YamlValue, default_name: str) -> list[Cell]:
 
 def _excluded_indices(entry: MatrixAxes, index: int, scenario: Scenario, root: YamlValue) -> dict[str, set[int]]:
     """For each key of an `exclude` entry, the places in that axis that it matches."""
-    node = (root.get("exclude") or root).as_list()[index]
+    item = (root.get("exclude") or root).as_list()[index]
     if not entry.model_fields_set:
-        raise node.error(f"exclude[{index}]", "expected keys of the matrix, as in {world_size: 3}, got none")
+        raise item.error(f"exclude[{index}]", "expected keys of the matrix, as in {world_size: 3}, got none")
     matches = {}
     for key in filter(entry.model_fields_set.__contains__, MatrixAxes.model_fields):
-        axis, written, place = root.get(key), node.get(key) or node, f"exclude[{index}].{key}"
+        axis, written, place = root.get(key), item.get(key) or item, f"exclude[{index}].{key}"
         if axis is None:
             raise written.error(place, f"the scenario has no {key} to exclude; add that key, or remove this one")
         patterns = getattr(entry, key)
@@ -98,13 +98,13 @@ def _differing_keys(group: list[YamlValue]) -> list[str]:
     return [key for key, values in written.items() if len(values - {()} if key in _MAIN_KEYS else values) > 1]
 
 
-def _words(node: YamlValue | None) -> tuple[str, ...]:
-    words = [word for item in node.as_list() for word in item.text.split()] if node else []
+def _words(value: YamlValue | None) -> tuple[str, ...]:
+    words = [word for item in value.as_list() for word in item.text.split()] if value else []
     return tuple(Secrets(secrets_in(words)).mask_word(word).lstrip("-") for word in words)
 
 
-def _label(node: YamlValue) -> str:
-    main = next(filter(None, map(node.get, _MAIN_KEYS)), node)
+def _label(value: YamlValue) -> str:
+    main = next(filter(None, map(value.get, _MAIN_KEYS)), value)
     return PurePath(main.text).stem if main.text.endswith(".py") else main.text or "default"
 
 

@@ -53,21 +53,21 @@ def flag_overrides(values: Mapping[str, object]) -> list[Override]:
     return [Override(tuple(key.split(".")), from_python(value, flag_for(key))) for key, value in given.items()]
 
 
-def assign(node: YamlValue, keys: Sequence[str], value: YamlValue, parent: str = "") -> YamlValue:
-    """A copy of `node` with `value` at `keys`. Nodes are never changed in place, since aliases share them."""
+def assign(current: YamlValue, keys: Sequence[str], value: YamlValue, parent: str = "") -> YamlValue:
+    """A copy of `current` with `value` at `keys`. Values are never changed in place, since aliases share them."""
     if not keys:
         return value
     key, rest = keys[0], keys[1:]
-    if node.items is not None:
-        return replace(node, items=_assign_in_list(node.items, keys, value, parent))
-    if node.is_scalar and not node.is_null:
+    if current.items is not None:
+        return replace(current, items=_assign_in_list(current.items, keys, value, parent))
+    if current.is_scalar and not current.is_null:
         if parent not in _SHORTHANDS:
-            raise value.error("", f"{parent} is {node.describe()} and has no keys; set it as a whole")
-        node = YamlValue(node.where, entries={_SHORTHANDS[parent].key_of(node.scalar): node})
+            raise value.error("", f"{parent} is {current.describe()} and has no keys; set it as a whole")
+        current = YamlValue(current.where, entries={_SHORTHANDS[parent].key_of(current.scalar): current})
     if parent != "env":
-        key = node.key_for(canonical(key)) or key
-    child = (node.entries or {}).get(key, YamlValue(value.where))
-    return node.with_entry(key, assign(child, rest, value, canonical(key)))
+        key = current.key_for(canonical(key)) or key
+    child = (current.entries or {}).get(key, YamlValue(value.where))
+    return current.with_entry(key, assign(child, rest, value, canonical(key)))
 
 
 def assign_option(checks: dict[str, YamlValue], override: Override, catalog: Catalog) -> dict[str, YamlValue]:

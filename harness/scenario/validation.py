@@ -57,24 +57,24 @@ class Coercion:
     """Keeps what it met at each path, for the messages about errors there."""
 
     def __init__(self) -> None:
-        self.nodes: dict[KeyPath, YamlValue] = {}
+        self.written: dict[KeyPath, YamlValue] = {}
         self.known_keys: dict[KeyPath, list[str]] = {}
 
-    def value(self, node: YamlValue, annotations: Iterable[Any], path: KeyPath) -> Any:
-        self.nodes[path] = node
+    def value(self, written: YamlValue, annotations: Iterable[Any], path: KeyPath) -> Any:
+        self.written[path] = written
         types = _alternatives(annotations)
         item_types = _arguments(types, (Sequence, Set))
-        if node.items is not None:
-            return [self.value(item, item_types or [Any], (*path, i)) for i, item in enumerate(node.items)]
+        if written.items is not None:
+            return [self.value(item, item_types or [Any], (*path, i)) for i, item in enumerate(written.items)]
         types = [kind for kind in types if not _is(kind, (Sequence, Set))] + item_types  # one value for a list
-        if node.entries is None:
-            return _scalar(node, types)
+        if written.entries is None:
+            return _scalar(written, types)
         if models := [kind for kind in types if isinstance(kind, type) and _is(kind, BaseModel)]:
-            return self._fields(node.entries, models, path)
-        if _takes_only_text(types) and [value.is_null for value in node.entries.values()] == [True]:
-            return "{" + next(iter(node.entries)) + "}"  # an unquoted placeholder reads as a mapping
+            return self._fields(written.entries, models, path)
+        if _takes_only_text(types) and [value.is_null for value in written.entries.values()] == [True]:
+            return "{" + next(iter(written.entries)) + "}"  # an unquoted placeholder reads as a mapping
         value_types = _alternatives(get_args(kind)[1] for kind in types if _is(kind, Mapping) and get_args(kind))
-        return {key: self.value(value, value_types or [Any], (*path, key)) for key, value in node.entries.items()}
+        return {key: self.value(value, value_types or [Any], (*path, key)) for key, value in written.entries.items()}
 
     def _fields(self, entries: dict[str, YamlValue], models: list[type[BaseModel]], path: KeyPath) -> dict[str, Any]:
         annotations: dict[str, list[Any]] = {}
@@ -83,14 +83,14 @@ class Coercion:
                 annotations.setdefault(info.alias or name, []).append(info.annotation)
         self.known_keys[path] = list(annotations)
         fields = {}
-        for key, node in entries.items():
+        for key, written in entries.items():
             if key.startswith("x-"):
                 continue
             name = canonical(key) if canonical(key) in annotations else key
-            if first := self.nodes.get((*path, name)):
-                raise node.error(dotted((*path, name)), f"duplicate key, also given at {first.where}; keep one")
-            fields[name] = self.value(node, annotations.get(name, [Any]), (*path, name))
-            if node.is_null and name in annotations:
+            if first := self.written.get((*path, name)):
+                raise written.error(dotted((*path, name)), f"duplicate key, also given at {first.where}; keep one")
+            fields[name] = self.value(written, annotations.get(name, [Any]), (*path, name))
+            if written.is_null and name in annotations:
                 fields[name] = _emptiness(_alternatives(annotations[name]))
         return fields
 
@@ -125,15 +125,15 @@ def _takes_only_text(types: list[Any]) -> bool:
     return all(is_text(kind) for kind in types if kind is not NoneType)
 
 
-def _scalar(node: YamlValue, types: list[Any]) -> Any:
-    if node.is_null and (not node.text or NoneType in types):
+def _scalar(written: YamlValue, types: list[Any]) -> Any:
+    if written.is_null and (not written.text or NoneType in types):
         return None
     if _takes_only_text(types):
-        return node.text
+        return written.text
     # pydantic would take `true` for the number 1.
-    if isinstance(node.scalar, bool) and {int, float} & set(types) and bool not in types:
-        return node.text
-    return node.scalar
+    if isinstance(written.scalar, bool) and {int, float} & set(types) and bool not in types:
+        return written.text
+    return written.scalar
 
 
 def _emptiness(types: list[Any]) -> Any:
@@ -145,11 +145,11 @@ def _emptiness(types: list[Any]) -> Any:
     return [] if any(_is(kind, (Sequence, Set)) for kind in types) else None
 
 
-def validate(node: YamlValue, model: type[ModelT], path: KeyPath = ()) -> ModelT:
-    """`path` is where the node stands in the scenario."""
+def validate(written: YamlValue, model: type[ModelT], path: KeyPath = ()) -> ModelT:
+    """`path` is where the value stands in the scenario."""
     coercion = Coercion()
     try:
-        return model.model_validate(coercion.value(node, [model], path))
+        return model.model_validate(coercion.value(written, [model], path))
     except ValidationError as error:
         located = [(_locate(details, path, coercion), details) for details in error.errors(include_url=False)]
     # Each branch of a union reports; the one that got furthest is the one that was meant.
@@ -157,8 +157,8 @@ def validate(node: YamlValue, model: type[ModelT], path: KeyPath = ()) -> ModelT
     messages: dict[KeyPath, str] = {}
     for place, details in located:
         if place not in passed_through and place not in messages:
-            messages[place] = str(coercion.nodes[place].error(dotted(place), _explain(details, place, coercion)))
-    lines = [messages[place] for place in coercion.nodes if place in messages]
+            messages[place] = str(coercion.written[place].error(dotted(place), _explain(details, place, coercion)))
+    lines = [messages[place] for place in coercion.written if place in messages]
     if len(lines) > _MOST_ERRORS:
         lines[_MOST_ERRORS:] = [f"and {len(lines) - _MOST_ERRORS:,} more"]
     raise UsageError("\n".join(lines))
@@ -167,15 +167,15 @@ def validate(node: YamlValue, model: type[ModelT], path: KeyPath = ()) -> ModelT
 def _locate(details: "ErrorDetails", path: KeyPath, coercion: Coercion) -> KeyPath:
     """pydantic's path, less the parts that nobody wrote: union branches, and the list around a single value."""
     for part in details["loc"]:
-        if (*path, part) in coercion.nodes:
+        if (*path, part) in coercion.written:
             path = (*path, part)
     return path
 
 
 def _explain(details: "ErrorDetails", place: KeyPath, coercion: Coercion) -> str:
     kind, context = details["type"], details.get("ctx", {})
-    node = coercion.nodes[place]
-    got = node.describe()
+    written = coercion.written[place]
+    got = written.describe()
     if kind == "extra_forbidden":
         return _unknown_key(str(details["loc"][-1]), place, coercion.known_keys.get(place[:-1], []))
     if kind == "model_type" and place[:1] == ("checks",) and len(place) == 2:
@@ -185,7 +185,7 @@ def _explain(details: "ErrorDetails", place: KeyPath, coercion: Coercion) -> str
     if kind in ("value_error", "assertion_error"):
         return str(context["error"])
     if kind in ("literal_error", "enum"):
-        hint = suggestion(node.text, re.findall("'([^']*)'", context["expected"]))
+        hint = suggestion(written.text, re.findall("'([^']*)'", context["expected"]))
         return f"expected {context['expected']}, got {got}{hint if hint.endswith('?') else ''}"
     if kind in ("too_short", "string_too_short") and context["min_length"] == 1:
         return "expected a value, got none; give one, or remove the key"
@@ -193,8 +193,8 @@ def _explain(details: "ErrorDetails", place: KeyPath, coercion: Coercion) -> str
         if bound in context:
             return f"expected {words} {context[bound]:,.12g}, got {got}"
     if kind.endswith(("_type", "_parsing", "_from_float", "_number")) and (noun := _EXPECTED.get(kind.split("_")[0])):
-        is_flat_list = "," in node.text and kind.startswith(("int", "float"))
-        remedy = "; `auto` gives each GPU a rank" * (place[:1] == ("world_size",) and node.text[:1].isalpha())
+        is_flat_list = "," in written.text and kind.startswith(("int", "float"))
+        remedy = "; `auto` gives each GPU a rank" * (place[:1] == ("world_size",) and written.text[:1].isalpha())
         return f"expected {noun}, got {got}" + (
             "; use no comma in a number, and [a, b] for a list" * is_flat_list or remedy
         )

@@ -141,7 +141,7 @@ def decode(data: bytes, name: str) -> str:
 
 
 def parse(text: str, where: Callable[[int], str]) -> YamlValue:
-    """The one document in `text`; a null node if there is none."""
+    """The one document in `text`; a null value if there is none."""
     first, *others = parse_all(text, where) or [YamlValue(where(1))]
     if others:
         raise others[0].error("", "expected one value, but a second YAML document starts here")
@@ -215,10 +215,10 @@ class _ValueBuilder:
         self._anchors: dict[str, YamlValue] = {}
 
     def documents(self) -> list[YamlValue]:
-        roots = [self._node(event, 1) for event in self._events if isinstance(event, yaml.NodeEvent)]
+        roots = [self._value(event, 1) for event in self._events if isinstance(event, yaml.NodeEvent)]
         return [root for root in roots if not root.is_null]
 
-    def _node(self, event: yaml.Event, depth: int) -> YamlValue:
+    def _value(self, event: yaml.Event, depth: int) -> YamlValue:
         assert isinstance(event, yaml.NodeEvent) and event.start_mark
         where = self._label(event.start_mark.line + 1)
         if depth > limits.MAX_DEPTH:
@@ -238,19 +238,19 @@ class _ValueBuilder:
             if not event.style:
                 _refuse_typography(text, where)
             is_text = bool(event.style) if tag is None else tag in ("!", _TAG + "str")
-            node = YamlValue(where, text if is_text else _plain_scalar(text), text)
+            value = YamlValue(where, text if is_text else _plain_scalar(text), text)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = YamlValue(where, items=self._children(depth))
+            value = YamlValue(where, items=self._children(depth))
         else:
-            node = YamlValue(where, entries=_entries(self._children(depth)))
+            value = YamlValue(where, entries=_entries(self._children(depth)))
         if event.anchor:
-            self._anchors[event.anchor] = node
-        return node
+            self._anchors[event.anchor] = value
+        return value
 
     def _children(self, depth: int) -> list[YamlValue]:
         children = []
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            children.append(self._node(event, depth + 1))
+            children.append(self._value(event, depth + 1))
         return children
 
 

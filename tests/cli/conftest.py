@@ -37,7 +37,7 @@ for x, y in torch.utils.data.DataLoader(data, args.batch_size, sampler=sampler):
 
 
 @dataclass
-class Ended:
+class CommandResult:
     code: int
     out: str
     err: str
@@ -49,7 +49,7 @@ def harness(tmp_path, monkeypatch, capsys, launcher):
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text(TRAIN)
     monkeypatch.setattr("harness.launch.open_launcher", lambda name: nullcontext(launcher))
-    # A node process that starts here goes on to serve the tests that plant faults.
+    # A fork server that starts here goes on to serve the tests that plant faults.
     monkeypatch.setenv("HARNESS_PRELOAD", "planting")
     monkeypatch.setenv("PYTHONPATH", str(PLANTS))
     for name in [name for name in os.environ if name.startswith("GITHUB_")]:
@@ -57,6 +57,6 @@ def harness(tmp_path, monkeypatch, capsys, launcher):
 
     def command(line):
         code = main(shlex.split(line))
-        return Ended(code, *capsys.readouterr())
+        return CommandResult(code, *capsys.readouterr())
 
     return command

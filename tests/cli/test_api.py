@@ -100,7 +100,7 @@ assert before == (torch.get_rng_state().tolist(), dict(os.environ), signal.getsi
 assert dist.get_world_size() == 1
 print(psutil.Process().children(recursive=True))
 """
-# Ctrl-C for the host, which is the parent of the node process.
+# Ctrl-C for the host, which is the parent of the fork server.
 STUCK = "import os, psutil, signal, time; os.kill(psutil.Process().parent().ppid(), signal.SIGINT); time.sleep(600)"
 
 

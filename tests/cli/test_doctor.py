@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 
 from harness.doctor import diagnose
-from harness.doctor.examination import Answer, Machine, ask
+from harness.doctor.facts import MachineFacts, ProbeResult, run_probe
 
 CPU = {"version": "2.13.0+cpu", "nccl": False, "gloo_sums": [3, 3], "gpus": [], "gpu_sums": []}
 CUDA = CPU | {"version": "2.13.0", "cuda": "12.8", "nccl": True}
 TWO_GPUS = CUDA | {"gpus": ["H100", "H100"], "gpu_sums": [3, 3]}
-HEALTHY = Machine(Answer(CPU), Answer({"version": "27", "runtimes": []}), 0, None, 1 << 30, 4096, "/tmp", 1 << 30)
+HEALTHY = MachineFacts(
+    ProbeResult(CPU), ProbeResult({"version": "27", "runtimes": []}), 0, None, 1 << 30, 4096, "/tmp", 1 << 30
+)
 
 
 @pytest.fixture
@@ -47,22 +49,22 @@ def test_json_has_the_same_diagnoses_and_exit_code(harness, no_engine, tmp_path,
 def test_a_torch_that_kills_its_process(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import os; os.kill(os.getpid(), 9)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert ask("torch").failure.startswith("the probe died: Killed")
+    assert run_probe("torch").failure.startswith("the probe died: Killed")
 
 
 @pytest.mark.parametrize(
     ("change", "subject", "remedy"),
     [
-        ({"torch": Answer(CPU | {"version": "2.8.1"})}, "torch", "torch>=2.9"),
-        ({"torch": Answer(CPU | {"gloo_sums": [3, 4]})}, "gloo", "official build"),
+        ({"torch": ProbeResult(CPU | {"version": "2.8.1"})}, "torch", "torch>=2.9"),
+        ({"torch": ProbeResult(CPU | {"gloo_sums": [3, 4]})}, "gloo", "official build"),
         ({"nvidia_devices": 2}, "GPUs", "CUDA build"),
-        ({"torch": Answer(CUDA), "nvidia_devices": 2, "visible_devices": "7"}, "GPUs", "unset that variable"),
-        ({"torch": Answer(TWO_GPUS | {"gpu_sums": [3, 0]})}, "GPUs", "faulty GPU"),
-        ({"torch": Answer(TWO_GPUS | {"nccl": False})}, "nccl", "official build"),
+        ({"torch": ProbeResult(CUDA), "nvidia_devices": 2, "visible_devices": "7"}, "GPUs", "unset that variable"),
+        ({"torch": ProbeResult(TWO_GPUS | {"gpu_sums": [3, 0]})}, "GPUs", "faulty GPU"),
+        ({"torch": ProbeResult(TWO_GPUS | {"nccl": False})}, "nccl", "official build"),
         ({"shared_memory": 64 << 20}, "shared memory", "--shm-size"),
         ({"open_files": 100}, "open files", "ulimit -n"),
         ({"scratch": None}, "scratch space", "TMPDIR"),
-        ({"docker": Answer(failure="no answer in 30 s")}, "Docker", "docker info"),
+        ({"docker": ProbeResult(failure="no answer in 30 s")}, "Docker", "docker info"),
     ],
 )
 def test_each_problem_has_its_remedy(change, subject, remedy):
@@ -72,5 +74,7 @@ def test_each_problem_has_its_remedy(change, subject, remedy):
 
 
 def test_working_gpus_are_listed():
-    found = {found.subject: found for found in diagnose(replace(HEALTHY, torch=Answer(TWO_GPUS), nvidia_devices=2))}
+    found = {
+        found.subject: found for found in diagnose(replace(HEALTHY, torch=ProbeResult(TWO_GPUS), nvidia_devices=2))
+    }
     assert (found["GPUs"].text, found["nccl"].state) == ("2 x H100", "ok")

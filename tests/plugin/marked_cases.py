@@ -14,7 +14,7 @@ on_two = pytest.mark.ranks(2)
 
 
 @dataclass
-class Case:
+class Example:
     value: int
 
 
@@ -24,7 +24,7 @@ def variable(monkeypatch):
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize(("case", "double"), [pytest.param(Case(5), lambda x: 2 * x, id="five")])
+@pytest.mark.parametrize(("case", "double"), [pytest.param(Example(5), lambda x: 2 * x, id="five")])
 def test_parameters(case, double, rank, world_size, device):
     assert total(double(case.value)) == 10 * world_size
     assert (os.environ["FROM_A_FIXTURE"], device.type) == ("yes", "cpu")

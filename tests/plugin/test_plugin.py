@@ -35,7 +35,7 @@ PLAIN = {"tests/test_plain.py": "def test_plain(): pass", "tests/data.yaml": "no
 
 
 @dataclass
-class Case:
+class ReportedTest:
     outcome: str
     text: str
     printed: str
@@ -61,7 +61,7 @@ def cases_of(folder, *arguments):
         ending = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
         outcome = "passed" if ending is None else "xfailed" if ending.get("type") == "pytest.xfail" else ending.tag
         text = "" if ending is None else ending.text or ending.get("message")
-        cases[case.get("name")] = Case(outcome, text, case.findtext("system-out", ""))
+        cases[case.get("name")] = ReportedTest(outcome, text, case.findtext("system-out", ""))
     return cases
 
 

@@ -15,19 +15,19 @@ from typing import Any
 
 from harness.doctor import probe
 
-_PATIENCE = {"torch": 300, "docker": 30}  # seconds; torch imports slowly from a network file system
+_TIMEOUTS = {"torch": 300, "docker": 30}  # seconds; torch imports slowly from a network file system
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProbeResult:
     facts: dict[str, Any] = field(default_factory=dict)
     failure: str | None = None  # why the probe did not reach its end
 
 
 @dataclass(frozen=True)
-class Machine:
-    torch: Answer
-    docker: Answer
+class MachineFacts:
+    torch: ProbeResult
+    docker: ProbeResult
     nvidia_devices: int  # that the driver shows, whatever torch makes of them
     visible_devices: str | None  # CUDA_VISIBLE_DEVICES
     shared_memory: int | None  # free bytes; None where the system has no /dev/shm
@@ -36,15 +36,15 @@ class Machine:
     scratch_bytes: int
 
 
-def examine() -> Machine:
+def gather_facts() -> MachineFacts:
     with ThreadPoolExecutor() as pool:
-        torch, docker = pool.map(ask, ("torch", "docker"))
+        torch, docker = pool.map(run_probe, ("torch", "docker"))
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     try:
         scratch = tempfile.gettempdir()
     except OSError:
         scratch = None
-    return Machine(
+    return MachineFacts(
         torch=torch,
         docker=docker,
         nvidia_devices=sum(map(_can_open, glob.glob("/dev/nvidia[0-9]*"))),
@@ -56,10 +56,10 @@ def examine() -> Machine:
     )
 
 
-def ask(subject: str) -> Answer:
+def run_probe(subject: str) -> ProbeResult:
     command = [sys.executable, probe.__file__, subject]
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE[subject])
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUTS[subject])
         output, failure = done.stdout, _failure(done)
     except subprocess.TimeoutExpired as expired:
         output, failure = expired.stdout or b"", f"no answer in {expired.timeout:.0f} s"
@@ -69,7 +69,7 @@ def ask(subject: str) -> Answer:
     for line in output.decode(errors="replace").splitlines():
         if line.startswith(probe.MARK):
             facts |= json.loads(line.removeprefix(probe.MARK))
-    return Answer(facts, failure)
+    return ProbeResult(facts, failure)
 
 
 def _failure(done: subprocess.CompletedProcess[bytes]) -> str | None:

@@ -1,4 +1,4 @@
-"""One cell of a matrix to a job: the defaults, and the rules that span several keys."""
+"""Builds the job of one cell of a matrix: fills in the defaults, and checks the rules that span several keys."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ _SLOW_LINK_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Assembly:
+class JobBuilder:
     scenario: Scenario
     root: YamlValue
     cell: Cell
@@ -36,17 +36,17 @@ class Assembly:
         values = self.cell.values
         per_node, nodes = values.get("ranks_per_node"), values.get("nodes", 1)
         world_size = values.get("world_size", AUTO if per_node else DEFAULT_WORLD_SIZE)
-        assemble = functools.partial(self._assemble, source, folder)
+        build = functools.partial(self._build, source, folder)
         if world_size == AUTO:
-            job = assemble(*self._provisional_size(per_node, nodes))
-            return replace(job, is_auto_sized=True, resize=assemble)
+            job = build(*self._provisional_size(per_node, nodes))
+            return replace(job, is_auto_sized=True, resize=build)
         if not per_node:
-            return assemble(world_size, nodes)
+            return build(world_size, nodes)
         if world_size % per_node or ("nodes" in values and world_size != nodes * per_node):
             of_nodes = f"{count(nodes, 'node')} of" if "nodes" in values else "a whole number of nodes with"
             message = f"world_size {world_size} is not {of_nodes} {count(per_node, 'rank')}; remove world_size"
             raise self._error(["ranks_per_node"], message)
-        return replace(assemble(world_size, world_size // per_node), states_nodes=True)
+        return replace(build(world_size, world_size // per_node), states_nodes=True)
 
     def _provisional_size(self, per_node: int | None, nodes: int) -> tuple[int, int]:
         """A world size and nodes that suit the other keys, so that only the real machines can make those wrong."""
@@ -60,7 +60,7 @@ class Assembly:
         world_size = math.ceil(least / unit) * unit
         return world_size, world_size // per_node if per_node else nodes
 
-    def _assemble(self, source: Path | None, folder: Path, world_size: int, nodes: int) -> Job:
+    def _build(self, source: Path | None, folder: Path, world_size: int, nodes: int) -> Job:
         scenario, values = self.scenario, self.cell.values
         written = values.get("workload") or WrittenWorkload.model_validate({})
         splits_model = values.get("strategy") in ("tensor", "spatial")
@@ -169,29 +169,29 @@ class Assembly:
             raise self._error(path, f"there is no {noun} {index} among {count(total, noun)}; use 0 to {total - 1}")
 
     def _check_options(self, job: Job) -> None:
-        for name, (options, node) in self.checks.items():
+        for name, (options, written) in self.checks.items():
             try:
                 problem = options.problem(job)
             except UsageError as error:
                 problem = str(error)
             if problem:
-                raise node.error(f"checks.{name}", problem + self._which_job())
+                raise written.error(f"checks.{name}", problem + self._which_job())
 
     def _workload_error(self, problem: str) -> UsageError:
         """Blames the first written key that the problem speaks of."""
-        workload = self.cell.nodes.get("workload")
+        workload = self.cell.written.get("workload")
         for word in problem.replace("placeholder", "args").split():
-            if word in self.cell.nodes:
+            if word in self.cell.written:
                 return self._error([word], problem)
             if workload and word in WrittenWorkload.model_fields and workload.get(word):
                 return self._error(["workload", word], problem)
-        return self._error([next(iter(self.cell.nodes), "workload")], problem)
+        return self._error([next(iter(self.cell.written), "workload")], problem)
 
     def _error(self, path: list[str | int], message: str) -> UsageError:
-        node = self.cell.nodes.get(str(path[0])) or self.root.get(str(path[0])) or self.root
+        value = self.cell.written.get(str(path[0])) or self.root.get(str(path[0])) or self.root
         for part in path[1:]:
-            node = node.as_list()[part] if isinstance(part, int) else node.get(part) or node
-        return node.error(dotted(tuple(path)), message + self._which_job())
+            value = value.as_list()[part] if isinstance(part, int) else value.get(part) or value
+        return value.error(dotted(tuple(path)), message + self._which_job())
 
     def _which_job(self) -> str:
         is_matrix = any(len(getattr(self.scenario, key)) > 1 for key in self.cell.values)
