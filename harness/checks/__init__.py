@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import Any
 
 from harness.checks.base import Definition
+from harness.scenario.checklist import Catalog
 
-# To add a check, name its module here. The module defines CHECK.
+# To add a check, name its module here. The module defines CHECK. Default checks run in this order.
 _MODULES: tuple[str, ...] = (
     "liveness",
     "all_reduce",
@@ -36,4 +37,4 @@ CHECKS: dict[str, Definition[Any]] = {
 }
 
 # What the scenario reader needs to know of the checks.
-CATALOG = {name: check.options for name, check in CHECKS.items()}
+CATALOG: Catalog = CHECKS

@@ -44,4 +44,10 @@ def _default_sizes(case: CollectiveCase, world_size: int) -> list[CollectiveCase
     return [case, ragged(2048), ragged(sized(case, _LARGE, world_size).size)]
 
 
-CHECK = Definition("all_reduce", AllReduceOptions, judge)
+CHECK = Definition(
+    "all_reduce",
+    AllReduceOptions,
+    judge,
+    claim="each rank gets the value that arithmetic gives",
+    default_for=("built_in",),
+)

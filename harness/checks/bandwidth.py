@@ -19,10 +19,9 @@ from harness.checks.collectives.cases import (
 )
 from harness.checks.collectives.fields import CallName, CountOrBytes, DtypeName, Name, Some, in_bytes
 from harness.checks.collectives.judging import judge_values
-from harness.checks.rates import RateOptions, cpu_wait
-from harness.checks.timing import duration, figure, percentile
+from harness.checks.timing import Rate, RateOptions, cpu_wait, duration, figure, percentile
 from harness.evidence.run import RankEvidence
-from harness.results.verdict import Finding
+from harness.results.verdict import ChartSpec, Check, Finding
 from harness.scenario.job import Job
 from harness.scenario.spelling import quoted, suggestion
 
@@ -95,6 +94,15 @@ def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     if slow := _below_floors(series, options):
         return failed(slow, **details)
     return passed(_coverage(series, options), **details)
+
+
+def rates(result: Check) -> dict[str, Rate]:
+    found = {}
+    for name in (name for name in result.metrics if name.endswith("/bus_gb_per_sec")):
+        call = name.partition("/")[0]
+        fast, slow = (result.series[f"{call}/latency_{part}_seconds"][-1] for part in ("p50", "p95"))
+        found[name] = Rate(result.metrics[name], fast, slow)
+    return found
 
 
 def _bus_factor(call: str, world_size: int) -> float:
@@ -181,4 +189,11 @@ def _coverage(series: _Curves, options: BandwidthOptions) -> str:
     )
 
 
-CHECK = Definition("bandwidth", BandwidthOptions, judge)
+CHECK = Definition(
+    "bandwidth",
+    BandwidthOptions,
+    judge,
+    claim="collectives move data as fast as their floors ask",
+    rates=rates,
+    chart=ChartSpec(kind="sizes", title="Bus bandwidth by message size", unit="GB/s"),
+)

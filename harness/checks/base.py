@@ -1,14 +1,16 @@
 """What a check is: its options, and a judgement of the runs that it asks for."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
+from harness.checks.timing import Rate
 from harness.errors import Unverified
 from harness.evidence.instruments import Recorder
 from harness.evidence.run import Run
 from harness.evidence.spec import Probe, RunSpec, Setting
-from harness.results.verdict import Finding, Status
+from harness.results.verdict import ChartSpec, Check, Finding, Status
+from harness.scenario.checklist import WorkloadKind
 from harness.scenario.job import Job
 from harness.scenario.options import Options
 
@@ -55,6 +57,7 @@ class Judgement:
     # Ranks whose own evidence is whole and right, although the check failed on others.
     cleared_ranks: frozenset[int] = frozenset()
     retry: tuple[str, ...] = ()  # command-line options with which the check would get further
+    chart: ChartSpec | None = None  # for a judgement that has no Definition, such as that of `duration`
 
 
 def records(*recorders: Recorder) -> Callable[[Job, Any, Setting], Iterable[Recorder]]:
@@ -64,15 +67,28 @@ def records(*recorders: Recorder) -> Callable[[Job, Any, Setting], Iterable[Reco
 
 @dataclass(frozen=True)
 class Definition(Generic[OptionsT]):
+    """All that the rest of the harness knows of a check."""
+
     name: str
     options: type[OptionsT]
     judge: Callable[[Job, OptionsT, Runs], Judgement]  # may raise Unverified
     recorders: Callable[[Job, OptionsT, Setting], Iterable[Recorder]] = field(default=records())  # in the main run
+    _: KW_ONLY
+    claim: str  # what a pass means, in a few words; `harness init` writes it beside the name
+    default_for: tuple[WorkloadKind, ...] = ()  # it runs on these when the scenario lists no checks
+    chart: ChartSpec | None = None
+    # For --baseline: the rates in a result, by names that hold all that two rates must share to be compared,
+    rates: Callable[[Check], dict[str, Rate]] | None = None
+    # and the metrics that say how much was trained, which must be equal in both results.
+    amounts: tuple[str, ...] = ()
 
 
-def passed(message: str, **details: Any) -> Judgement:
-    """The message says what was covered, and what went unseen. Its `findings` are warnings."""
-    return Judgement("pass", message, **details)
+def passed(headline: str, *more: str, **details: Any) -> Judgement:
+    """`headline` is for the terminal, and has room for 58 characters. Any `findings` are warnings.
+
+    `more` holds whole sentences for the reports, on what was covered and what was not. Empty ones are dropped.
+    """
+    return Judgement("pass", "\n".join(filter(None, [headline, *more])), **details)
 
 
 def failed(findings: Sequence[Finding], **details: Any) -> Judgement:
@@ -89,12 +105,12 @@ def unreached(job: Job, reason: str, message: str, hint: str | None = None) -> J
     return unverified(reason, message, hint) if job.names_checks else skipped(reason, message)
 
 
-def concluded(findings: Sequence[Finding], message: str, **details: Any) -> Judgement:
-    """A failure if any finding is an error. `message` is that of a pass."""
+def concluded(findings: Sequence[Finding], headline: str, *more: str, **details: Any) -> Judgement:
+    """A failure if any finding is an error, and otherwise a pass with this message."""
     ordered = sorted(findings, key=lambda finding: (finding.severity == "warning", finding.step or 0))
     if ordered and ordered[0].severity == "error":
         return failed(ordered, **details)
-    return passed(message, findings=ordered, **details)
+    return passed(headline, *more, findings=ordered, **details)
 
 
 def unverified(reason: str, message: str, hint: str | None = None, **details: Any) -> Judgement:

@@ -1,11 +1,13 @@
 """`--baseline`: compares a job's rates and final weights with its earlier result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harness import wording
-from harness.checks import rates
+from harness.checks import CHECKS, repeatable
 from harness.checks.base import Judgement, failed, passed, skipped, unverified
+from harness.checks.timing import CPU_WAIT, Rate, RateOptions, figure
 from harness.errors import Unverified
 from harness.results.verdict import Check, Finding, JobResult
 from harness.scenario.job import BuiltIn, Job
@@ -14,9 +16,31 @@ Environment = Mapping[str, Any]
 
 _HARDWARE = ("device_name", "cpu", "cpu_count")
 _OF_ONE_RUN = ("weights_digest", "torch_seed", "python_hash_seed", "host", "gpu_uuid", "in_harness_image")
-_AMOUNTS = ("steps", "samples")  # metrics that say how much was trained
 _MEASUREMENTS = 3  # of a rate that fell
 _RECORD_ANEW = "If the change is intended, use these results as the new baseline."
+# A step of milliseconds is hit harder by a lost time slice than the start-up that the share also covers.
+_STALLS_PER_WAIT = 2
+
+
+@dataclass(frozen=True)
+class RateChange:
+    name: str
+    then: float
+    now: float
+    limit: float
+    doubt: str | None  # why a fall may be noise
+
+    @property
+    def fall(self) -> float:
+        return 1 - self.now / self.then
+
+    def finding(self) -> Finding:
+        message = f"{self}, and max_regression allows only {self.limit:.0%}"
+        return Finding(code="regression", message=message, expected=self.then, actual=self.now)
+
+    def __str__(self) -> str:
+        change = f"{'fell' if self.fall > 0 else 'rose'} by {abs(self.fall):.0%}"
+        return f"{self.name} {change}, from {figure(self.then)} to {figure(self.now)}"
 
 
 def judge(
@@ -34,11 +58,11 @@ def judge(
     _require_comparable(job, checks, environment, earlier, changes)
     measurements = [checks]
     while True:
-        pairs = sorted(rates.compared(job, measurements, earlier.checks), key=lambda rate: rate.limit - rate.fall)
+        pairs = sorted(_rate_changes(job, measurements, earlier.checks), key=lambda rate: rate.limit - rate.fall)
         fallen = {rate.name for rate in pairs if rate.fall > rate.limit}
         if not fallen or len(measurements) == _MEASUREMENTS:
             break
-        measurements.append([measure_again(check.name) for check in checks if fallen & rates.of(check).keys()])
+        measurements.append([measure_again(check.name) for check in checks if fallen & _rates(check).keys()])
     then, now = earlier.environment.get("weights_digest"), environment.get("weights_digest")
     weights_differ = bool(then and now and then != now)
     changed = f"what changed: {', '.join(changes.values())}" if changes else "nothing in the environment changed"
@@ -98,13 +122,48 @@ def _require_comparable(
 
 
 def _amounts(checks: list[Check]) -> dict[str, float]:
-    whole_runs = [check for check in checks if check.name in ("throughput", "replicas", "repeatable", "finite")]
     return {
         name: check.metrics[name]
-        for check in whole_runs
-        for name in _AMOUNTS
-        if check.status == "pass" and name in check.metrics
+        for check in checks
+        if check.status == "pass" and check.name in CHECKS
+        for name in CHECKS[check.name].amounts
+        if name in check.metrics
     }
+
+
+def _rates(check: Check) -> dict[str, Rate]:
+    read = CHECKS[check.name].rates if check.name in CHECKS else None
+    found, cpu_wait = read(check) if read else {}, check.metrics.get(CPU_WAIT, 0)
+    return {name: replace(rate, cpu_wait=cpu_wait) for name, rate in found.items() if rate.value > 0}
+
+
+def _rate_changes(job: Job, measurements: Sequence[list[Check]], earlier: list[Check]) -> Iterator[RateChange]:
+    """Each rate at its best over the measurements, since noise only slows a run down."""
+    before = {check.name: _rates(check) for check in earlier}
+    for check in measurements[0]:
+        options = job.checks.get(check.name)
+        for name in _rates(check):
+            if isinstance(options, RateOptions) and (then := before.get(check.name, {}).get(name)):
+                rates = [_rates(one)[name] for checks in measurements for one in checks if name in _rates(one)]
+                doubt = _doubt(then, rates, options.max_regression, job.world_size)
+                yield RateChange(name, then.value, max(rate.value for rate in rates), options.max_regression, doubt)
+
+
+def _doubt(then: Rate, rates: list[Rate], limit: float, ranks: int) -> str | None:
+    best, worst = (pick(rates, key=lambda rate: rate.value) for pick in (max, min))
+    if best.fast <= then.slow:  # a few slow steps lower a short run's rate as much as a regression does
+        return "the times of the two runs overlap"
+    floor = (1 - limit) * then.value
+    if best.value * best.value / worst.value >= floor:
+        return f"its {len(rates)} measurements differ from each other by as much"
+    # Ranks wait for each other, so the time that each one waits for a core can add up.
+    lost = max(0.0, 1 / (1 - min(best.cpu_wait, 0.99)) - 1 / (1 - min(then.cpu_wait, 0.99)))
+    if best.value * (1 + ranks * _STALLS_PER_WAIT * lost) >= floor:
+        return (
+            f"the machine was busier: a rank waited for a core {best.cpu_wait:.0%} of the time, against"
+            f" {then.cpu_wait:.0%}"
+        )
+    return None
 
 
 def _changes(then: Environment, now: Environment) -> dict[str, str]:
@@ -118,9 +177,9 @@ def _changes(then: Environment, now: Environment) -> dict[str, str]:
 
 def _one_sided(checks: list[Check], environment: Environment, earlier: JobResult) -> str | None:
     """What this job should be compared in, but one of the runs lacks."""
-    before = {check.name: rates.of(check) for check in earlier.checks}
+    before = {check.name: _rates(check) for check in earlier.checks}
     for check in checks:
-        then, now = before.get(check.name, {}), rates.of(check)
+        then, now = before.get(check.name, {}), _rates(check)
         if (then or now) and not then.keys() & now.keys():
             return f"{'the baseline' if now else 'this run'} has no {next(iter(now or then))} to compare"
     if ("weights_digest" in environment) != ("weights_digest" in earlier.environment):
@@ -132,6 +191,6 @@ def _one_sided(checks: list[Check], environment: Environment, earlier: JobResult
 
 
 def _is_repeatable(job: Job, checks: list[Check], environment: Environment) -> bool:
-    if verdicts := [check.status for check in checks if check.name == "repeatable"]:
+    if verdicts := [check.status for check in checks if check.name == repeatable.CHECK.name]:
         return verdicts == ["pass"]
     return not job.is_script and (environment.get("device") == "cpu" or job.determinism.mode == "strict")

@@ -274,4 +274,10 @@ def _peak_memory(run: Run) -> float:
     return max(peaks)
 
 
-CHECK = Definition("compare", CompareOptions, judge, records(RecordTiming(), RecordSamples()))
+CHECK = Definition(
+    "compare",
+    CompareOptions,
+    judge,
+    records(RecordTiming(), RecordSamples()),
+    claim="a second implementation gives the same weights, at no lower cost",
+)

@@ -15,7 +15,7 @@ from harness.checks.ranks import group_ranks_by, minority
 from harness.checks.timing import duration, figure
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec, Setting
-from harness.results.verdict import Finding
+from harness.results.verdict import ChartSpec, Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options, TimeSpan
 
@@ -252,4 +252,17 @@ def _of_peers(timed: Mapping[int, ProductTime], seconds: Callable[[ProductTime],
     return {rank: usual[timing.model] for rank, timing in timed.items() if timing.model in usual}
 
 
-CHECK = Definition("compute", ComputeOptions, judge)
+CHECK = Definition(
+    "compute",
+    ComputeOptions,
+    judge,
+    claim="every device computes the known answer, as fast as its peers",
+    chart=ChartSpec(
+        kind="bars",
+        title="Speed of each device",
+        unit="GFLOP/s",
+        scale=1e-9,
+        labels={"device/flops_per_sec": "matrix products"},
+        worst="lowest",
+    ),
+)

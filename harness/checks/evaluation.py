@@ -335,4 +335,11 @@ def _numbers_of(evaluated: Evaluated | None) -> dict[NumberKey, PrintedNumber]:
     return found
 
 
-CHECK = Definition("evaluation", EvaluationOptions, judge, recorders)
+CHECK = Definition(
+    "evaluation",
+    EvaluationOptions,
+    judge,
+    recorders,
+    claim="the ranks report the metrics that one process reports",
+    default_for=("script",),
+)

@@ -113,4 +113,11 @@ def _saw_marker(one: RankEvidence, first: FileAccess, other: RankEvidence, secon
     return any(access.how == "exists" and access.path in markers for access in earlier)
 
 
-CHECK = Definition("files", FilesOptions, judge, records(RecordFiles()))
+CHECK = Definition(
+    "files",
+    FilesOptions,
+    judge,
+    records(RecordFiles()),
+    claim="no two ranks race for one file",
+    default_for=("script",),
+)

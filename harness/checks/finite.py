@@ -146,4 +146,11 @@ def _origin(job: Job, runs: Runs, steps: dict[int, Step], affected: list[int], n
     )
 
 
-CHECK = Definition("finite", FiniteOptions, judge)
+CHECK = Definition(
+    "finite",
+    FiniteOptions,
+    judge,
+    claim="no NaN or infinity reaches a parameter",
+    default_for=("script",),
+    amounts=("steps",),
+)

@@ -201,4 +201,6 @@ def _is_ignored(name: str, options: HostsOptions) -> bool:
     return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in options.ignore)
 
 
-CHECK = Definition("hosts", HostsOptions, judge)
+CHECK = Definition(
+    "hosts", HostsOptions, judge, claim="the nodes agree in their settings, and report no hardware errors"
+)

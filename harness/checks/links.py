@@ -29,7 +29,7 @@ from harness.checks.timing import duration, figure
 from harness.evidence import pairs
 from harness.evidence.pairs import Pair
 from harness.evidence.run import Run
-from harness.results.verdict import Finding
+from harness.results.verdict import ChartSpec, Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
 
@@ -367,4 +367,10 @@ def _finding(code: str, message: str, slow: SlowLink, ranks: list[int]) -> Findi
     )
 
 
-CHECK = Definition("links", LinksOptions, judge)
+CHECK = Definition(
+    "links",
+    LinksOptions,
+    judge,
+    claim="every pair of ranks exchanges the right data, as fast as other pairs",
+    chart=ChartSpec(kind="pairs", title="Bandwidth of each link", unit="GB/s"),
+)

@@ -122,4 +122,4 @@ def _broken(records: _Records) -> Finding | None:
     return Finding(code="broken_promise", message=message, rank=ranks[0] if len(ranks) == 1 else None, ranks=ranks)
 
 
-CHECK = Definition("metric_sync", MetricSyncOptions, judge)
+CHECK = Definition("metric_sync", MetricSyncOptions, judge, claim="reduced metrics equal those of one process")

@@ -176,4 +176,4 @@ def _signature_problem(function: ast.FunctionDef | ast.AsyncFunctionDef, written
     return None
 
 
-CHECK = Definition("python", PythonOptions, judge)
+CHECK = Definition("python", PythonOptions, judge, claim="your own function passes on every rank")

@@ -162,5 +162,10 @@ def _warning(one: RankEvidence, other: RankEvidence, what: str) -> Finding:
 
 
 CHECK = Definition(
-    "randomness", RandomnessOptions, judge, records(RecordPhases(), RecordNoise(), RecordGenerators(), RecordSamples())
+    "randomness",
+    RandomnessOptions,
+    judge,
+    records(RecordPhases(), RecordNoise(), RecordGenerators(), RecordSamples()),
+    claim="ranks, loader workers and epochs draw different numbers",
+    default_for=("script",),
 )

@@ -158,4 +158,12 @@ def _nondeterministic_ops(run: Run) -> list[str]:
     )
 
 
-CHECK = Definition("repeatable", RepeatableOptions, judge, records(*_RECORDERS))
+CHECK = Definition(
+    "repeatable",
+    RepeatableOptions,
+    judge,
+    records(*_RECORDERS),
+    claim="a second run gives the same parameters",
+    default_for=("script", "built_in"),
+    amounts=("steps",),
+)

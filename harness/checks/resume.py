@@ -219,4 +219,4 @@ def _lost(straight: Step, resumed: Step) -> list[str]:
     return [kind for kind, is_lost in differs.items() if is_lost]
 
 
-CHECK = Definition("resume", ResumeOptions, judge)
+CHECK = Definition("resume", ResumeOptions, judge, claim="a restart from a checkpoint changes nothing")

@@ -150,4 +150,4 @@ def _coverage(job: Job, options: SeedingOptions, draws: _DrawsByStream, group_si
     return f"the {generators} streams {', and '.join(claims)}"
 
 
-CHECK = Definition("seeding", SeedingOptions, judge)
+CHECK = Definition("seeding", SeedingOptions, judge, claim="random streams repeat, and differ or agree where they must")

@@ -1,12 +1,37 @@
-"""Step times, as the checks that measure speed read and write them."""
+"""Step times and rates, as the checks that measure speed read and write them."""
 
-import math
+import statistics
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from harness.evidence.run import RankEvidence
+from pydantic import Field
+
+from harness.evidence.run import RankEvidence, Run
 from harness.evidence.training import Step, Timing
+from harness.scenario.options import Options
 
 WARMUP_STEPS = 3
+CPU_WAIT = "cpu_wait_share"  # the metric that tells a busy machine from a slow job
+
+
+class RateOptions(Options):
+    max_regression: float = Field(
+        0.2, ge=0, le=1, description="With --baseline: the share by which a rate may fall, as in 0.2 for 20%."
+    )
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A rate, and the seconds that the faster and the slower of the steps or calls behind it took."""
+
+    value: float
+    fast: float
+    slow: float
+    cpu_wait: float = 0  # the share of their work for which the ranks waited for a core
+
+
+def cpu_wait(run: Run) -> dict[str, float]:
+    return {CPU_WAIT: max((rank.ended.cpu_wait_share for rank in run.ranks if rank.ended), default=0)}
 
 
 def timed_steps(rank: RankEvidence, warmup: int) -> list[Step]:
@@ -18,12 +43,9 @@ def compute_seconds(step: Step) -> float:
     return step[Timing].seconds - step[Timing].waiting_seconds
 
 
-def percentile(values: Iterable[float], percent: float) -> float:
-    """Interpolated, as numpy's is."""
-    ordered = sorted(values)
-    position = (len(ordered) - 1) * percent / 100
-    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
-    return below + (above - below) * (position % 1)
+def percentile(values: Iterable[float], percent: int) -> float:
+    data = list(values)
+    return statistics.quantiles(data, n=100, method="inclusive")[percent - 1] if len(data) > 1 else data[0]
 
 
 def figure(value: float) -> str:

@@ -269,4 +269,11 @@ def _should_move(steps: list[Step], name: str) -> bool:
     return 0 < last <= before
 
 
-CHECK = Definition("updates", UpdatesOptions, judge, records(RecordUpdates()))
+CHECK = Definition(
+    "updates",
+    UpdatesOptions,
+    judge,
+    records(RecordUpdates()),
+    claim="every gradient reaches a weight, at its right scale",
+    default_for=("script",),
+)

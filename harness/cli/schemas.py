@@ -30,7 +30,8 @@ _NUMERAL = {"type": "string", "pattern": r"^[-+]?[0-9.][0-9._]*([eE][-+]?[0-9]+)
 
 
 def scenario_schema(catalog: Catalog) -> JsonSchema:
-    models: list[type[Options]] = [Scenario, *catalog.values()]
+    of_checks = {name: check.options for name, check in catalog.items()}
+    models: list[type[Options]] = [Scenario, *of_checks.values()]
     references, bundle = models_json_schema([(model, "validation") for model in models])
     definitions = {name: _lenient(definition) for name, definition in bundle["$defs"].items()}
     for shorthand in (WrittenWorkload, WrittenDeterminism, WrittenExpectation):
@@ -41,7 +42,7 @@ def scenario_schema(catalog: Catalog) -> JsonSchema:
         definitions[shorthand.__name__] = {"anyOf": [*short_forms, long_form]}
 
     options = {}
-    for name, model in catalog.items():
+    for name, model in of_checks.items():
         has_main_value = bool(model.__pydantic_decorators__.model_validators) and any(
             field.is_required() for field in model.model_fields.values()
         )

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import yaml
 
+from harness.checks import CHECKS
 from harness.errors import HarnessError, UsageError
-from harness.scenario.checklist import BUILT_IN_DEFAULTS, SCRIPT_DEFAULTS
+from harness.scenario.checklist import default_checks
 from harness.scenario.yaml_reader import checked_text
 
 _COMMON = """\
@@ -28,21 +29,11 @@ workload:
   # global_batch: 32       # what {{global_batch}} and {{per_rank_batch}} are made from
   steps: 20                # stop the script after this many optimizer steps
 """
-_DEFAULTS = "# All but the last run by default. A check that you list is unverified where it cannot be reached.\n"
+_DEFAULTS = """\
+# Without a list of checks, these run, except the last. A default check is skipped if the script gives it
+# nothing to judge, such as an evaluation. A check that you list yourself is then reported as unverified.
+"""
 _RESUME = '  - resume: {args: [--steps, "{steps}", --checkpoint, "{checkpoint}"]}\n'
-_CLAIMS = {
-    "all_reduce": "each rank gets the value that arithmetic gives",
-    "replicas": "replicas hold the same parameters after every step",
-    "repeatable": "a second run gives the same parameters",
-    "parity": "the ranks compute what one process computes",
-    "data": "ranks train on different samples",
-    "finite": "no NaN or infinity reaches a parameter",
-    "updates": "every gradient reaches a weight, at its right scale",
-    "randomness": "ranks, loader workers and epochs draw different numbers",
-    "evaluation": "the ranks report the metrics that one process reports",
-    "files": "no two ranks race for one file",
-    "throughput": "rates per rank and in total",
-}
 
 
 def write_starter(path: Path, script: Path | None) -> str:
@@ -73,8 +64,8 @@ def _text(path: Path, script: Path | None) -> str:
         relative = checked_text(os.path.relpath(script, path.parent), "SCRIPT")
         scalar = yaml.safe_dump(relative, default_style='"', allow_unicode=True, width=10_000).strip()
         workload = _SCRIPT.format(script=scalar)
-    names = SCRIPT_DEFAULTS if script else BUILT_IN_DEFAULTS
-    checks = ["checks:\n", *(f"  - {name:<23}# {_CLAIMS[name]}\n" for name in names)]
+    names = default_checks(bool(script), CHECKS)
+    checks = ["checks:\n", *(f"  - {name:<23}# {CHECKS[name].claim}\n" for name in names)]
     if script:
         checks = [_DEFAULTS, *(f"# {line}" for line in (*checks, _RESUME))]
     return "".join([_COMMON, workload, *checks])

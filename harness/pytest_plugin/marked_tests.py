@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import pytest
 
 from harness import wording
+from harness.checks import CATALOG
 from harness.checks.liveness.blame import explain
 from harness.errors import HarnessError, Unverified, UsageError
 from harness.evidence.run import RankEvidence, Run
@@ -24,7 +25,6 @@ from harness.runner import setting
 from harness.scenario import load_jobs
 from harness.scenario.job import Job
 from harness.scenario.job_builder import DEFAULT_WORLD_SIZE
-from harness.scenario.options import Options
 from harness.scenario.spelling import suggestion
 
 JOB = pytest.StashKey[Job]()
@@ -60,7 +60,7 @@ def accept(item: pytest.Item, mark: pytest.Mark) -> None:
 def job_of(world_size: Any, keywords: Any) -> Job:
     """The mark's keywords are scenario keys, so the scenario reader judges them."""
     scenario = {"determinism": "off", **keywords, "world_size": world_size, "checks": ["liveness"]}
-    jobs = load_jobs([scenario], {"liveness": Options})
+    jobs = load_jobs([scenario], {"liveness": CATALOG["liveness"]})
     if len(jobs) > 1:
         raise UsageError("a keyword takes one value, not a list; write a test for each")
     return jobs[0]

@@ -34,10 +34,13 @@ def counting(first: int, last: int, most_ticks: int = 7) -> ChartAxis:
 
 
 def from_zero(values: Iterable[float]) -> ChartAxis:
-    top = max(_ordinary(values), default=1)
-    stride = _round_stride(top / 4)
-    marks = [stride * index for index in range(math.ceil(top / stride) + 1)]
-    return ChartAxis(0, marks[-1], {mark: f"{mark:g}" for mark in marks})
+    """Zero is always in view, and values may lie on either side of it."""
+    values = list(values)
+    below = max(_ordinary(-value for value in values), default=0)
+    above = max(_ordinary(values), default=0 if below else 1)
+    stride = _round_stride((above + below) / 4)
+    marks = [stride * index for index in range(-math.ceil(below / stride), math.ceil(above / stride) + 1)]
+    return ChartAxis(marks[0], marks[-1], {mark: f"{mark:g}" for mark in marks})
 
 
 def decades(values: Sequence[float]) -> ChartAxis:

@@ -3,13 +3,13 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from harness import wording
-from harness.report import axes
+from harness.report import axes, old_results
 from harness.report.axes import ChartAxis
-from harness.results.verdict import Check, JobResult, RankVerdict
+from harness.results.verdict import ChartSpec, Check, JobResult, RankVerdict
 
 _MOST_RANKS = 64
 _MOST_STEPS = 200
@@ -65,33 +65,56 @@ class Chart:
 
 def charts_of(job: JobResult, verdicts: Sequence[RankVerdict]) -> dict[str, Chart]:
     """By the name of the check that each one illustrates."""
-    drawers: dict[str, Callable[[Check, dict[int, Check]], Chart | None]] = {
-        "replicas": _replica_map,
-        "parity": _parity,
-        "throughput": _step_times,
-        "bandwidth": _bandwidth,
-        "links": _link_matrix,
-        "compute": _device_speeds,
-        "duration": _trend,
+    drawers = {
+        "lines": _lines,
+        "limit": _against_limit,
+        "flags": _flag_map,
+        "bars": _bars,
+        "sizes": _by_size,
+        "pairs": _pair_matrix,
+        "trend": _trend,
     }
     charts = {}
     for check in job.checks:
-        if check.name in drawers:
+        if spec := check.chart or old_results.chart_of(check):
             by_rank = {one.rank: own for one in verdicts for own in one.checks if own.name == check.name}
-            if chart := drawers[check.name](check, by_rank):
+            if chart := drawers[spec.kind](spec, check, by_rank):
                 charts[check.name] = chart
     return charts
 
 
-def _replica_map(_: Check, by_rank: dict[int, Check]) -> Chart | None:
-    differs = {rank: check.series.get("differs", []) for rank, check in by_rank.items()}
+def _lines(spec: ChartSpec, check: Check, by_rank: dict[int, Check]) -> Chart | None:
+    check = _with_series(check, by_rank)
+    curves = {
+        label: [None if value is None or not math.isfinite(value) else value * spec.scale for value in values]
+        for name, label in spec.labels.items()
+        if (values := _numbers(check, name))
+    }
+    if not (known := [value for values in curves.values() for value in values if value is not None]):
+        return None
+    legend = {label: f"series-{index % _COLOURS}" for index, label in enumerate(curves)}
+    x = axes.counting(1, max(map(len, curves.values())))
+    chart = Chart(spec.kind, spec.title, "step", spec.unit, x, axes.from_zero(known), legend)
+    for label, values in curves.items():
+        points = list(enumerate(values, start=1))[:: math.ceil(len(values) / _MOST_STEPS)]
+        chart.add_line(legend[label], points)
+        for step, value in points if len(points) <= _MOST_DOTS else ():
+            if value is not None:
+                chart.add_dot(legend[label], f"step {step}: {label} {value:.4g}", step, value)
+    return chart
+
+
+def _flag_map(spec: ChartSpec, _: Check, by_rank: dict[int, Check]) -> Chart | None:
+    """A rank's series starts with the state before the first step."""
+    name, label = next(iter(spec.labels.items()), ("", ""))
+    differs = {rank: check.series.get(name, []) for rank, check in by_rank.items()}
     steps = max(map(len, differs.values()), default=0)
     if not steps:
         return None
     last_rank = max(differs)
     downwards = _downwards(axes.counting(0, last_rank))
-    legend = {"same weights": "same", "differs": "bad"}
-    chart = Chart("map", "Where replicas part", "step", "rank", axes.counting(0, steps - 1), downwards, legend)
+    legend = {"as expected": "same", label: "bad"}
+    chart = Chart(spec.kind, spec.title, "step", "rank", axes.counting(0, steps - 1), downwards, legend)
     rows, columns = axes.groups(range(last_rank + 1), _MOST_RANKS), axes.groups(range(steps), _MOST_STEPS)
     for row in rows:
         # For each step: True if a rank of this row differs, False if none does, None if none got there.
@@ -99,12 +122,12 @@ def _replica_map(_: Check, by_rank: dict[int, Check]) -> Chart | None:
         flags = [any(step) if any(flag is not None for flag in step) else None for step in known]
         for style, first, last in _stretches(flags, columns):
             where = f"{_span('rank', row[0], row[-1])}, {_span('step', first, last)}"
-            tooltip = f"{where}: {'differs' if style == 'bad' else 'same weights'}"
+            tooltip = f"{where}: {label if style == 'bad' else 'as expected'}"
             chart.add_box(style, tooltip, (first - 0.5, last + 0.5), (-row[0] + 0.5, -row[-1] - 0.5))
     chart.lines.append(("gaps", _gaps("M0 {:.4g}H100", len(rows), 32) + _gaps("M{:.4g} 0V100", len(columns), 50)))
     if len(rows[0]) > 1 or len(columns[0]) > 1:
         cell = f"{wording.count(len(rows[0]), 'rank')} and {wording.count(len(columns[0]), 'step')}"
-        chart.note = f"A cell covers {cell}, and is marked if any of them differs."
+        chart.note = f"A cell covers {cell}, and is marked if any of them is."
     return chart
 
 
@@ -126,23 +149,17 @@ def _stretches(flags: list[bool | None], columns: list[Sequence[int]]) -> Iterat
             yield style, stretch[0][0], stretch[-1][-1]
 
 
-def _parity(check: Check, by_rank: dict[int, Check]) -> Chart | None:
+def _against_limit(spec: ChartSpec, check: Check, by_rank: dict[int, Check]) -> Chart | None:
     check = _with_series(check, by_rank)
-    errors, limits = _numbers(check, "error"), _numbers(check, "limit")
+    if len(spec.labels) != 2:
+        return None
+    (errors, limits), (label, limit_label) = (_numbers(check, name) for name in spec.labels), spec.labels.values()
     if all(error is None for error in errors):
         return None
     limits = (limits + [None] * len(errors))[: len(errors)]
     y = axes.decades([value for value in errors + limits if value is not None])
-    legend = {"error": "series-0", "limit": "limit", "above the limit": "bad"}
-    chart = Chart(
-        "parity",
-        "Gradient error against one process",
-        "step",
-        "relative error",
-        axes.counting(1, len(errors)),
-        y,
-        legend,
-    )
+    legend = {label: "series-0", limit_label: "limit", f"above the {limit_label}": "bad"}
+    chart = Chart(spec.kind, spec.title, "step", spec.unit, axes.counting(1, len(errors)), y, legend)
 
     def excess(index: int) -> float:
         error, limit = errors[index], limits[index]
@@ -156,38 +173,45 @@ def _parity(check: Check, by_rank: dict[int, Check]) -> Chart | None:
     for index in shown:
         error, limit, above = errors[index], limits[index], excess(index) > 1
         if error is not None and (above or len(shown) <= _MOST_DOTS):
-            tooltip = f"step {index + 1}: error {error:.2g}" + ("" if limit is None else f", limit {limit:.2g}")
+            tooltip = f"step {index + 1}: {label} {error:.2g}" + (
+                "" if limit is None else f", {limit_label} {limit:.2g}"
+            )
             chart.add_dot("bad" if above else "series-0", tooltip, index + 1, error)
     if None in errors:
         chart.note = "Gaps are steps that could not be compared."
     return chart
 
 
-def _step_times(_: Check, by_rank: dict[int, Check]) -> Chart | None:
-    whole = {rank: ms for rank, check in by_rank.items() if (ms := _median_ms(check, "step_seconds")) is not None}
-    if not whole:
+def _bars(spec: ChartSpec, check: Check, by_rank: dict[int, Check]) -> Chart | None:
+    """The last value of a rank is the one that counts. Any before it are drawn faintly behind it."""
+    heights: dict[int, dict[str, float]] = {}
+    for rank, own in by_rank.items():
+        for name, label in spec.labels.items():
+            if (value := _height(own, name)) is not None:
+                heights.setdefault(rank, {})[label] = value * spec.scale
+    if not heights:
         return None
-    own = {rank: _median_ms(by_rank[rank], "compute_seconds") for rank in whole}
-    legend = {"whole step": "faint", "computing": "series-0"}
-    x, y = axes.counting(0, max(whole)), axes.from_zero(whole.values())
-    chart = Chart("times", "Median step time per rank", "rank", "ms", x, y, legend)
-    bars = axes.groups(sorted(whole), _MOST_RANKS)
+    *behind, front = spec.labels.values()
+    culprits = {finding.rank for finding in check.findings} & heights.keys()
+    legend = dict.fromkeys(behind, "faint") | {front: "series-0"} | ({"at fault": "bad"} if culprits else {})
+    y = axes.from_zero(value for own in heights.values() for value in own.values())
+    chart = Chart(spec.kind, spec.title, "rank", spec.unit, axes.counting(0, max(heights)), y, legend)
+    bars, sign = axes.groups(sorted(heights), _MOST_RANKS), 1 if spec.worst == "highest" else -1
     for ranks in bars:
-        slowest = max(ranks, key=lambda rank: own[rank] or whole[rank])
-        computing = own[slowest]
+        worst = max(ranks, key=lambda rank: (rank in culprits, sign * list(heights[rank].values())[-1]))
         gap = len(ranks) * (0.3 if len(bars) < 8 else 0.1)
         span = (ranks[0] - 0.5 + gap, ranks[-1] + 0.5 - gap)
-        tooltip = f"rank {slowest}: {whole[slowest]:.4g} ms a step"
-        tooltip += "" if computing is None else f", {computing:.4g} ms of it computing"
-        chart.add_box("faint", tooltip, span, (0, whole[slowest]))
-        if computing is not None:
-            chart.add_box("series-0", tooltip, span, (0, computing))
+        told = ", ".join(f"{label} {value:.5g} {spec.unit}".strip() for label, value in heights[worst].items())
+        for label, value in heights[worst].items():
+            style = "bad" if label == front and worst in culprits else legend[label]
+            chart.add_box(style, f"rank {worst}: {told}", span, (0, value))
     if len(bars[0]) > 1:
-        chart.note = f"Each bar is the slowest of {len(bars[0])} ranks."
+        chart.note = f"Each bar shows the worst of {len(bars[0])} ranks."
     return chart
 
 
-def _bandwidth(check: Check, by_rank: dict[int, Check]) -> Chart | None:
+def _by_size(spec: ChartSpec, check: Check, by_rank: dict[int, Check]) -> Chart | None:
+    """A curve for each pair of series NAME/bytes and NAME/bus_gb_per_sec."""
     check = _with_series(check, by_rank)
     curves = {}
     for name in (key.removesuffix("/bytes") for key in check.series if key.endswith("/bytes")):
@@ -199,7 +223,7 @@ def _bandwidth(check: Check, by_rank: dict[int, Check]) -> Chart | None:
     sizes, rates = zip(*itertools.chain(*curves.values()), strict=True)
     legend = {name: f"series-{index % _COLOURS}" for index, name in enumerate(curves)}
     x, y = axes.logarithmic(sizes, wording.size), axes.from_zero(rates)
-    chart = Chart("bandwidth", "Bus bandwidth against size", "message size", "GB/s", x, y, legend)
+    chart = Chart(spec.kind, spec.title, "message size", spec.unit, x, y, legend)
     for name, points in curves.items():
         chart.add_line(legend[name], points)
         for size, rate in points:
@@ -207,7 +231,8 @@ def _bandwidth(check: Check, by_rank: dict[int, Check]) -> Chart | None:
     return chart
 
 
-def _link_matrix(_: Check, by_rank: dict[int, Check]) -> Chart | None:
+def _pair_matrix(spec: ChartSpec, _: Check, by_rank: dict[int, Check]) -> Chart | None:
+    """Each sender has the series `peer`, `gb_per_sec`, `latency_seconds` and `slow`."""
     links = [
         (sender, int(peer), rate, latency or 0, bool(is_slow))
         for sender, check in by_rank.items()
@@ -220,10 +245,10 @@ def _link_matrix(_: Check, by_rank: dict[int, Check]) -> Chart | None:
         return None
     last_rank, fastest = max(max(link[:2]) for link in links), max(link[2] for link in links)
     side = math.ceil((last_rank + 1) / _MOST_RANKS)
-    legend = {f"to {fastest * (shade + 1) / _SHADES:.3g} GB/s": f"shade-{shade}" for shade in range(_SHADES)}
+    legend = {f"up to {fastest * (shade + 1) / _SHADES:.3g} GB/s": f"shade-{shade}" for shade in range(_SHADES)}
     ranks = axes.counting(0, last_rank)
     chart = Chart(
-        "map", "Bandwidth of each link", "receiver", "sender", ranks, _downwards(ranks), legend | {"slow": "bad"}
+        spec.kind, spec.title, "receiving rank", "sending rank", ranks, _downwards(ranks), legend | {"slow": "bad"}
     )
     worst_last = sorted(links, key=lambda link: (link[4], -link[2]))
     for (row, column), link in {(link[0] // side, link[1] // side): link for link in worst_last}.items():
@@ -238,23 +263,8 @@ def _link_matrix(_: Check, by_rank: dict[int, Check]) -> Chart | None:
     return chart
 
 
-def _device_speeds(check: Check, by_rank: dict[int, Check]) -> Chart | None:
-    flops = {rank: own.metrics.get("device/flops_per_sec", 0) for rank, own in by_rank.items()}
-    if not (rates := {rank: rate / 1e9 for rank, rate in flops.items() if 0 < rate < math.inf}):
-        return None
-    x, y = axes.counting(0, max(rates)), axes.from_zero(rates.values())
-    chart = Chart(
-        "times", "Speed of each device", "rank", "GFLOP/s", x, y, {"matrix products": "series-0", "at fault": "bad"}
-    )
-    culprits = {finding.rank for finding in check.findings}
-    for ranks in axes.groups(sorted(rates), _MOST_RANKS):
-        worst, gap = min(ranks, key=lambda rank: (rank not in culprits, rates[rank])), 0.15 * len(ranks)
-        tooltip, span = f"rank {worst}: {rates[worst]:,.1f} GFLOP/s", (ranks[0] - 0.5 + gap, ranks[-1] + 0.5 - gap)
-        chart.add_box("bad" if worst in culprits else "series-0", tooltip, span, (0, rates[worst]))
-    return chart
-
-
-def _trend(check: Check, _: dict[int, Check]) -> Chart | None:
+def _trend(spec: ChartSpec, check: Check, _: dict[int, Check]) -> Chart | None:
+    """Every series against the one named `seconds`, in percent of its first value."""
     minutes = [(seconds or 0) / 60 for seconds in _numbers(check, "seconds")]
     curves = {}
     for name in [name for name in check.series if name != "seconds"][:_COLOURS]:
@@ -264,7 +274,7 @@ def _trend(check: Check, _: dict[int, Check]) -> Chart | None:
         return None
     legend = {name: f"series-{index}" for index, name in enumerate(curves)}
     x, y = axes.from_zero(minutes), axes.from_zero(filter(None, itertools.chain(*curves.values())))
-    chart = Chart("trend", "Rates over time", "minutes", "% of the first round", x, y, legend)
+    chart = Chart(spec.kind, spec.title, "minutes", spec.unit, x, y, legend)
     for name, values in curves.items():
         chart.add_line(legend[name], list(zip(minutes, values, strict=False)))
     return chart
@@ -286,9 +296,11 @@ def _numbers(check: Check, name: str) -> _Values:
     ]
 
 
-def _median_ms(check: Check, name: str) -> float | None:
-    seconds = [value for value in _numbers(check, name) if value is not None and math.isfinite(value)]
-    return 1000 * statistics.median(seconds) if seconds else None
+def _height(check: Check, name: str) -> float | None:
+    """The metric of this name, or else the median of the series."""
+    values = [check.metrics[name]] if name in check.metrics else _numbers(check, name)
+    finite = [value for value in values if value is not None and math.isfinite(value)]
+    return statistics.median(finite) if finite else None
 
 
 def _span(noun: str, first: int, last: int) -> str:

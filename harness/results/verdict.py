@@ -67,16 +67,32 @@ class Finding(_Record):
     stack: str | None = Field(default=None, description="The culprit's traceback or stack.")
 
 
+class ChartSpec(_Record):
+    """How `report.html` draws what a check measured."""
+
+    kind: Literal["lines", "limit", "flags", "bars", "sizes", "pairs", "trend"] = Field(
+        description="lines: series by step. limit: a series and its limit by step. flags: each rank's true or false "
+        "by step. bars: each rank's metrics, or the medians of its series. sizes: bandwidth by message size. "
+        "pairs: bandwidth between ranks. trend: every series by time."
+    )
+    title: str
+    unit: str = Field(default="", description="Of the values, after `scale`.")
+    labels: dict[str, str] = Field(default={}, description="The series or metrics to draw, and their legend.")
+    scale: float = Field(default=1, description="For lines and bars: the values are multiplied by it.")
+    worst: Literal["highest", "lowest"] = Field(default="highest", description="What a bar for many ranks shows.")
+
+
 class Check(_Record):
     """The outcome of one check. Errors come before warnings, and each in causal order."""
 
     name: str
     status: Status
     reason: str | None = Field(default=None, description="A stable short word that says why it is not a pass.")
-    message: str = ""
+    message: str = Field(default="", description="The first line is the result, and any others add detail.")
     findings: list[Finding] = []
     metrics: dict[str, Number] = {}
     series: dict[str, list[Value]] = {}
+    chart: ChartSpec | None = None
     rerun: str | None = Field(default=None, description="A command that shows the finding again, or gets further.")
     expected_failure: bool = Field(default=False, description="It failed as the scenario's `expect` asks.")
     accepted: bool = Field(default=False, description="It failed or is unverified only in ways that `accept` names.")

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from harness import wording
 from harness.checks.base import Judgement, failed, passed, unverified
 from harness.report.text import duration
-from harness.results.verdict import Finding, JobResult
+from harness.results.verdict import ChartSpec, Finding, JobResult
 from harness.runner.verdicts import DURATION, Outcome, job_result
 from harness.scenario.job import Job
 
@@ -64,6 +64,7 @@ def _judgement(last: JobResult, rounds: int, seconds: float, rates: "Rates") -> 
             judgement = unverified("ended_early", f"round {rounds} could not be decided {when}{earlier}")
     judgement.metrics = {"rounds": rounds, "seconds": seconds} | {f"ratio/{k}": v for k, v in rates.ratios().items()}
     judgement.series = dict(rates.series)
+    judgement.chart = ChartSpec(kind="trend", title="Rates over time", unit="% of the first round")
     return judgement
 
 

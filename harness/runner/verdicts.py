@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from harness import wording
+from harness.checks import CHECKS
 from harness.checks.base import Judgement
 from harness.checks.training import MAIN
 from harness.evidence.assignment import PROTECTIONS
@@ -115,6 +116,7 @@ def _check(job: Job, name: str, judgement: Judgement, placements: dict[int, Plac
         findings=[placed(finding, placements) for finding in judgement.findings],
         metrics=judgement.metrics,
         series=judgement.series,
+        chart=CHECKS[name].chart if name in CHECKS else judgement.chart,
     )
     check = apply_severity(job, check)
     # The same command again would leave an unverified check where it is.

@@ -1,32 +1,33 @@
 """The `checks` key."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal, Protocol
 
 from harness.errors import UsageError
 from harness.scenario.options import Options
 from harness.scenario.spelling import canonical, quoted, suggestion
 from harness.scenario.yaml_reader import YamlValue
 
-Catalog = Mapping[str, type[Options]]
+ALWAYS = "liveness"  # it runs in every job, whatever the scenario lists
 
-ALWAYS = "liveness"
-BUILT_IN_DEFAULTS = ("all_reduce", "replicas", "repeatable", "parity", "throughput")
-SCRIPT_DEFAULTS = (
-    "replicas",
-    "repeatable",
-    "parity",
-    "data",
-    "finite",
-    "updates",
-    "randomness",
-    "evaluation",
-    "files",
-    "throughput",
-)
+WorkloadKind = Literal["script", "built_in"]
 
 
-def known_check(word: str, catalog: Catalog, where: str) -> str:
+class CatalogEntry(Protocol):
+    """What the scenario reader needs of a check's Definition, which lies in a higher layer."""
+
+    @property
+    def options(self) -> type[Options]: ...
+
+    @property
+    def default_for(self) -> tuple[WorkloadKind, ...]: ...
+
+
+Catalog = Mapping[str, CatalogEntry]
+
+
+def known_check(word: str, catalog: Collection[str], where: str) -> str:
     if canonical(word) not in catalog:
         raise UsageError(f"{where}: unknown check {quoted(word)}{suggestion(word, catalog, 'checks')}")
     return canonical(word)
@@ -45,9 +46,12 @@ def read_checklist(node: YamlValue, catalog: Catalog) -> dict[str, YamlValue]:
     return checks
 
 
+def default_checks(is_script: bool, catalog: Catalog) -> list[str]:
+    return [name for name, check in catalog.items() if ("script" if is_script else "built_in") in check.default_for]
+
+
 def default_checklist(is_script: bool, catalog: Catalog, where: str) -> dict[str, YamlValue]:
-    names = SCRIPT_DEFAULTS if is_script else BUILT_IN_DEFAULTS
-    return {name: YamlValue(where, entries={}) for name in names if name in catalog}
+    return {name: YamlValue(where, entries={}) for name in default_checks(is_script, catalog)}
 
 
 def split_names(words: Sequence[str]) -> list[str]:

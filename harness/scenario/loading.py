@@ -156,7 +156,7 @@ def _accepted(
             entries += [(check_and_code(part), "--accept") for part in text.split(",")]
         except ValueError as error:
             raise UsageError(f"--accept: {error}") from None
-    names: Catalog = {**catalog, "baseline": Options}
+    names = [*catalog, "baseline"]
     return tuple(
         {(known_check(entry.split(":")[0], names, where), entry.split(":")[1]): None for entry, where in entries}
     )
@@ -175,6 +175,5 @@ def _checks(
     if selection:
         listed = {name: listed.get(name, YamlValue("--checks", entries={})) for name in (ALWAYS, *selection)}
     return {
-        name: (validate(options, catalog.get(name, Options), ("checks", name)), options)
-        for name, options in listed.items()
+        name: (validate(options, catalog[name].options, ("checks", name)), options) for name, options in listed.items()
     }

@@ -75,8 +75,8 @@ def assign_option(checks: dict[str, YamlValue], override: Override, catalog: Cat
     value = override.value
     name = known_check(override.keys[1], catalog, value.where)
     options = checks.get(name, YamlValue(value.where))
-    if options.is_scalar and not options.is_null and catalog[name].model_fields:
-        options = YamlValue(options.where, entries={next(iter(catalog[name].model_fields)): options})
+    if options.is_scalar and not options.is_null and (fields := catalog[name].options.model_fields):
+        options = YamlValue(options.where, entries={next(iter(fields)): options})
     options = assign(options, override.keys[2:], value, name)
     return checks | {name: YamlValue(value.where, entries={}) if options.is_null else options}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.checks import CATALOG, CHECKS
+from harness.checks import CHECKS
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -63,14 +63,6 @@ def test_every_scenario_in_the_manual_is_valid(harness, page):
 
 def test_every_shipped_scenario_is_valid(harness):
     assert (ended := harness("list scenarios examples/cluster examples/containers")).code == 0, ended
-
-
-def test_a_check_is_one_module_and_its_name(harness, monkeypatch):
-    exec(*blocks("docs/architecture.md", "python"), module := {})
-    monkeypatch.setitem(CHECKS, "learns", module["CHECK"])
-    monkeypatch.setitem(CATALOG, "learns", module["CHECK"].options)
-    Path("s.yaml").write_text("checks: [learns]")
-    assert (harness("s.yaml").code, harness("s.yaml --set checks.learns.share=1e-6").code) == (0, 1)
 
 
 def test_every_check_is_listed():

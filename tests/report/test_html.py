@@ -79,22 +79,22 @@ def test_the_first_screen_holds_the_verdict_and_the_first_fault(show, tmp_path):
 
 def test_the_charts_point_at_the_culprit(show, tmp_path):
     page = show(write_every_chart(tmp_path, world_size=64, culprit=41))
-    assert tooltips(page, ".map rect.bad") == ["rank 41, steps 3 to 20: differs"]
-    plot, mark = (page.locator(f"#jobs .map {part}").bounding_box() for part in ("> svg", "rect.bad"))
+    assert tooltips(page, ".flags rect.bad") == ["rank 41, steps 3 to 20: differs"]
+    plot, mark = (page.locator(f"#jobs .flags {part}").bounding_box() for part in ("> svg", "rect.bad"))
     assert int((mark["y"] + mark["height"] / 2 - plot["y"]) / plot["height"] * 64) == 41
     assert round((mark["x"] - plot["x"]) / plot["width"] * 21) == 3
-    assert tooltips(page, ".parity circle.bad") == ["step 3: error 0.02, limit 0.0001"]
-    heights = page.locator(".times rect.series-0").evaluate_all("bars => bars.map(bar => bar.getBBox().height)")
+    assert tooltips(page, ".limit circle.bad") == ["step 3: error 0.02, limit 0.0001"]
+    heights = page.locator(".bars rect.series-0").evaluate_all("bars => bars.map(bar => bar.getBBox().height)")
     assert (len(heights), heights.index(max(heights))) == (64, 41)
-    assert "all_reduce, 16 MiB: 1.6 GB/s" in tooltips(page, ".bandwidth circle")
+    assert "all_reduce, 16 MiB: 1.6 GB/s" in tooltips(page, ".sizes circle")
     assert page.locator(".log pre").first.inner_text() == "from the culprit"
     assert "2.13.0" in page.text_content(".environment")
 
 
 def test_one_wrong_rank_in_a_thousand_is_still_drawn(show, tmp_path):
     page = show(write_every_chart(tmp_path, world_size=1024, culprit=777))
-    assert tooltips(page, ".map rect.bad") == ["ranks 768 to 783, steps 3 to 20: differs"]
-    assert "rank 777: 50 ms a step, 45 ms of it computing" in tooltips(page, ".times rect")
+    assert tooltips(page, ".flags rect.bad") == ["ranks 768 to 783, steps 3 to 20: differs"]
+    assert "rank 777: whole step 50 ms, computing 45 ms" in tooltips(page, ".bars rect")
     assert (tmp_path / "report.html").stat().st_size < 100_000
 
 

@@ -71,7 +71,7 @@ def test_the_results_make_a_report(tmp_path, capsys, monkeypatch):
     assert {job.name: job.status for job in ResultsFolder(tmp_path).read_summary().jobs} == JOBS
     assert "rank 1 raised at scenarios/train.py:13" in capsys.readouterr().out
     page = (tmp_path / "report.html").read_text()
-    assert all(f'<figure class="chart {kind}">' in page for kind in ("map", "parity", "times", "bandwidth"))
+    assert all(f'<figure class="chart {kind}">' in page for kind in ("flags", "limit", "bars", "sizes"))
 
 
 def test_todays_results_fit_the_schemas_and_feed_every_chart(run, validate):
@@ -80,7 +80,7 @@ def test_todays_results_fit_the_schemas_and_feed_every_chart(run, validate):
     assert ran.finding("finite").rank == 1
     assert validate(ran.folder) == 3
     page = (ran.folder / "report.html").read_text()
-    assert all(f'<figure class="chart {kind}">' in page for kind in ("map", "parity", "times", "bandwidth")), ran
+    assert all(f'<figure class="chart {kind}">' in page for kind in ("flags", "limit", "bars", "sizes")), ran
     summary = ran.folder / "summary.json"
     summary.write_text(summary.read_text().replace('"status": "fail"', '"status": "broken"'))
     with pytest.raises(jsonschema.ValidationError):

@@ -59,7 +59,7 @@ def or_list(items):
 
 nested = st.one_of(map(mappings, (WrittenWorkload, WrittenDeterminism, WrittenExpectation, WrittenFault, Scenario)))
 checks = st.one_of(
-    st.fixed_dictionaries({name: mappings(options, flat | nested) | flat}) for name, options in CATALOG.items()
+    st.fixed_dictionaries({name: mappings(check.options, flat | nested) | flat}) for name, check in CATALOG.items()
 )
 scenarios = (
     mappings(Scenario, flat | or_list(nested))

@@ -134,4 +134,6 @@ def judge(job: Job, options: CollectivesOptions, runs: Runs) -> Judgement:
     return judge_plan("collectives", job, planner.cases(options.calls, options.traps), runs)
 
 
-CHECK = Definition("collectives", CollectivesOptions, judge)
+CHECK = Definition(
+    "collectives", CollectivesOptions, judge, claim="every collective gives the values that arithmetic gives"
+)

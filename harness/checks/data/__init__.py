@@ -182,5 +182,10 @@ def _other_samples_in_group(run: Run) -> list[Finding]:
 
 
 CHECK = Definition(
-    "data", DataOptions, judge, records(RecordPhases(), RecordSamples(), RecordEpochShare(), RecordReplicatedInputs())
+    "data",
+    DataOptions,
+    judge,
+    records(RecordPhases(), RecordSamples(), RecordEpochShare(), RecordReplicatedInputs()),
+    claim="ranks train on different samples",
+    default_for=("script",),
 )

@@ -177,4 +177,4 @@ def _with_shapes(runs: Runs, run: Run, finding: Finding) -> Finding:
     return finding
 
 
-CHECK = Definition("liveness", LivenessOptions, judge, recorders)
+CHECK = Definition("liveness", LivenessOptions, judge, recorders, claim="every rank starts, makes progress and ends")

@@ -23,7 +23,7 @@ from harness.evidence.instruments import Recorder, RecordForReplay, RecordMicroB
 from harness.evidence.replay import Replayed
 from harness.evidence.spec import RunSpec, Setting
 from harness.evidence.training import Samples, Weights
-from harness.results.verdict import Finding
+from harness.results.verdict import ChartSpec, Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
 
@@ -247,4 +247,17 @@ def _by_training_alone(job: Job, runs: Runs) -> tuple[list[int], str]:
     return odd, "Each rank also trained alone on the same samples, and the others agreed in every bit."
 
 
-CHECK = Definition("parity", ParityOptions, judge, recorders)
+CHECK = Definition(
+    "parity",
+    ParityOptions,
+    judge,
+    recorders,
+    claim="the ranks compute what one process computes",
+    default_for=("script", "built_in"),
+    chart=ChartSpec(
+        kind="limit",
+        title="Gradient error against one process",
+        unit="relative error",
+        labels={"error": "error", "limit": "limit"},
+    ),
+)

@@ -26,7 +26,7 @@ from harness.checks.training import get_training_run, require_training
 from harness.evidence.instruments import RecordUntrainedModels
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.training import FinalWeights, Gradients, Joins, Layout, Step, Weights
-from harness.results.verdict import Finding
+from harness.results.verdict import ChartSpec, Finding
 from harness.scenario.job import Job
 from harness.scenario.options import OneOrMany, Options
 
@@ -308,4 +308,13 @@ def _layer_of(name: str) -> str:
     return name if not layer or layer.isdigit() else layer
 
 
-CHECK = Definition("replicas", ReplicasOptions, judge, records(RecordUntrainedModels()))
+CHECK = Definition(
+    "replicas",
+    ReplicasOptions,
+    judge,
+    records(RecordUntrainedModels()),
+    claim="replicas hold the same parameters after every step",
+    default_for=("script", "built_in"),
+    amounts=("steps",),
+    chart=ChartSpec(kind="flags", title="Where the ranks' weights differ", labels={"differs": "differs"}),
+)

@@ -9,16 +9,25 @@ from pydantic import Field
 from harness import wording
 from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unverified
 from harness.checks.ranks import data_ranks, tensors_of
-from harness.checks.rates import RateOptions, cpu_wait
 from harness.checks.throughput import stragglers
-from harness.checks.timing import WARMUP_STEPS, compute_seconds, duration, figure, percentile, timed_steps
+from harness.checks.timing import (
+    WARMUP_STEPS,
+    Rate,
+    RateOptions,
+    compute_seconds,
+    cpu_wait,
+    duration,
+    figure,
+    percentile,
+    timed_steps,
+)
 from harness.checks.training import get_training_run, require_training, training_program
 from harness.errors import Unverified
 from harness.evidence.instruments import RecordFlops, RecordPrecision, RecordSamples, RecordTiming
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
 from harness.evidence.training import Flops, Precision, Samples, Step, Timing
-from harness.results.verdict import Finding
+from harness.results.verdict import ChartSpec, Check, Finding
 from harness.scenario.job import BuiltIn, Job
 from harness.scenario.options import TimeSpan
 
@@ -90,6 +99,13 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
         for rank, steps in enumerate(timed)
     }
     return judgement
+
+
+def rates(result: Check) -> dict[str, Rate]:
+    if not (seconds := result.series.get("step_seconds")):
+        return {}
+    name = "samples_per_sec" if "samples_per_sec" in result.metrics else "steps_per_sec"
+    return {name: Rate(result.metrics.get(name, 0), percentile(seconds, 25), percentile(seconds, 75))}
 
 
 def _of_rank(rank: RankEvidence, steps: list[Step], peak: float | None, flops_per_sample: float | None) -> Metrics:
@@ -191,4 +207,20 @@ def _known_peak(rank: RankEvidence) -> float | None:
     return peaks.get(dtype)
 
 
-CHECK = Definition("throughput", ThroughputOptions, judge, records(RecordTiming(), RecordSamples(), RecordPrecision()))
+CHECK = Definition(
+    "throughput",
+    ThroughputOptions,
+    judge,
+    records(RecordTiming(), RecordSamples(), RecordPrecision()),
+    claim="rates meet their floors, and no rank holds the others up",
+    default_for=("script", "built_in"),
+    rates=rates,
+    amounts=("steps", "samples"),
+    chart=ChartSpec(
+        kind="bars",
+        title="Median step time of each rank",
+        unit="ms",
+        scale=1000,
+        labels={"step_seconds": "whole step", "compute_seconds": "computing"},
+    ),
+)
