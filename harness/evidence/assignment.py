@@ -1,4 +1,4 @@
-"""What one rank process is started with."""
+"""What a rank, or a fork server, is started with."""
 
 import os
 from typing import Literal, get_args
@@ -31,6 +31,26 @@ class View(Record):
         return (
             [] if any(f"{folder}/".startswith(f"{cache}/") for folder in self.protected) or not self.root else [cache]
         )
+
+
+class ImportPlan(Record):
+    """The start of a script, for a fork server to run on behalf of all ranks."""
+
+    statements: list[str]
+    variables: dict[str, str]  # those of rank 0
+    on_cpu: bool
+    scratch: str = ""  # an empty folder
+
+    def first(self, count: int | None) -> "ImportPlan":
+        """At most this many statements. It is of no use to end with one that only sets a variable."""
+        statements = self.statements[:count]
+        while statements and statements[-1].startswith("os.environ"):
+            statements.pop()
+        return self.model_copy(update={"statements": statements})
+
+    def note(self, why: str) -> str:
+        """For the log, when the last statement cannot be shared."""
+        return f"[harness: each rank runs `{self.statements[-1]}` and the later imports itself, because it {why}]"
 
 
 class Assignment(Record):

@@ -91,6 +91,7 @@ class Ended(Record):
     hint: str | None = None
     retry: tuple[str, ...] = ()
     spawning: Spawning | None = None  # what the rank learnt of how the script starts its ranks
+    shareable_imports: int | None = None  # only this many of the fork server's imports hold for the rank
     position: Position | None = None
     peak_memory: int | None = None  # bytes: CUDA's allocator peak, or resident memory
     cpu_wait_share: float = 0  # of its life, in which it was ready to run and had no core

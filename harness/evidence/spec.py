@@ -47,6 +47,7 @@ class Training(Record):
     swap_hash_seeds: bool = False
     spawning: Spawning | None = None  # it is then started once, without torchrun's variables
     starts_helpers: bool = False  # the processes that it starts are known to be no ranks
+    shareable_imports: int | None = None  # the fork servers may run at most this many of its first imports
     instruments: ByKind = {}
 
     def with_instruments(self, *instruments: Instrument) -> "Training":

@@ -1,44 +1,40 @@
-"""One machine or container: its node processes, its scratch space, and the ranks of the current run."""
+"""One machine or container: its fork servers, its scratch space, and the ranks of the current run."""
 
 import os
 import resource
 import selectors
 import socket
-import tempfile
+import sys
 from collections.abc import Iterable, Sequence
 from multiprocessing import Pipe
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from harness.errors import HarnessError, Unverified
-from harness.evidence.assignment import Assignment
+from harness.errors import Unverified, UsageError
+from harness.evidence.assignment import Assignment, ImportPlan
 from harness.evidence.instruments import RecordForReplay
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import RunSpec, Setting, Training
 from harness.launch import variables
 from harness.launch.fleet import Hardware, Message, node_of, ranks_per_node
-from harness.launch.link import Link
-from harness.launch.node import NodeProcess
+from harness.launch.fork_server import ForkServer
+from harness.launch.fork_server_pool import ForkServerPool
+from harness.launch.rank_pipes import RankPipes
+from harness.launch.script_imports import leading_imports
 from harness.launch.views import Views
 from harness.sandbox.folders import remove_tree
 
-_MAX_NODE_PROCESSES = 4
-_STOP_SECONDS = 30
 _START_CUDA_SECONDS = 120
 
 
 class Host:
     def __init__(self) -> None:
-        try:
-            self._root = Path(tempfile.mkdtemp(prefix="harness-")).resolve()
-        except OSError as error:
-            raise HarnessError(f"cannot make scratch space: {error}. Point TMPDIR at a writable folder.") from error
-        self.scratch = self._root / "job"
+        self.pool = ForkServerPool()
+        self.scratch = self.pool.scratch / "job"
         self.scratch.mkdir()
         self.trouble: str | None = None  # why the current run cannot go on here
-        self._nodes: dict[tuple[object, ...], NodeProcess] = {}  # least recently used first
-        self._in_use: set[NodeProcess] = set()
-        self._hardware: WeakKeyDictionary[NodeProcess, Hardware] = WeakKeyDictionary()
-        self._links: dict[int, Link] = {}
+        self._prepared: dict[int, ForkServer] = {}  # for the next run, by index
+        self._in_use: set[ForkServer] = set()
+        self._hardware: WeakKeyDictionary[ForkServer, Hardware] = WeakKeyDictionary()
+        self._pipes: dict[int, RankPipes] = {}
         self._selector = selectors.DefaultSelector()
         self._views = Views(self.scratch)
 
@@ -46,26 +42,29 @@ class Host:
         """Readable when `poll` has something to do."""
         return self._selector.fileno()
 
-    def warm(self, spec: RunSpec, setting: Setting, ranks: Sequence[int] | None = None) -> list[NodeProcess]:
-        """Starts the node processes of these ranks, or of all, side by side, without waiting for them."""
+    def warm(self, spec: RunSpec, setting: Setting) -> None:
+        """Starts the fork servers that this run will need, without waiting for them."""
+        for rank in range(min(spec.world_size, 2)):
+            self.pool.get(setting, variables.server_index(spec, rank))
+
+    def prepare(self, spec: RunSpec, setting: Setting, ranks: Sequence[int]) -> None:
+        """Waits until these ranks' fork servers have imported torch, and what they can of the script's packages."""
         _require_descriptors(spec.world_size)
-        first_two = (ranks or range(spec.world_size))[:2]
-        return [self._node(setting, variables.hash_seed(spec, setting, rank)) for rank in first_two]
+        indices = [variables.server_index(spec, rank) for rank in ranks[:2]]
+        self._prepared = self.pool.with_imports(setting, indices, _import_plan(spec, setting))
 
     def hardware(self, setting: Setting, for_script: bool = False) -> Hardware:
-        """Asked once of each node process. A script needs two of those, which had better start side by side."""
-        for seed in variables.hash_seeds(setting)[: 1 + for_script]:
-            self._node(setting, seed)
-        node = self._node(setting, variables.hash_seed(None, setting))
-        if node not in self._hardware:
-            self._hardware[node] = self._ask_for_hardware(setting)
-        return self._hardware[node]
+        """Asked once of each fork server. A script needs two of those, which had better start side by side."""
+        server, *_ = [self.pool.get(setting, index) for index in range(1 + for_script)]
+        if server not in self._hardware:
+            self._hardware[server] = self._ask_for_hardware(server, setting)
+        return self._hardware[server]
 
-    def _ask_for_hardware(self, setting: Setting) -> Hardware:
+    def _ask_for_hardware(self, server: ForkServer, setting: Setting) -> Hardware:
         reader, writer = Pipe(duplex=False)
         with reader:
             with writer:
-                self._use(setting).fork("hardware", None, "", [writer.fileno()], setting.start)
+                self._use(server).fork("hardware", None, "", [writer.fileno()], setting.start)
             try:
                 if reader.poll(max(setting.timeout, _START_CUDA_SECONDS)):
                     return Hardware.model_validate_json(reader.recv_bytes())
@@ -79,7 +78,7 @@ class Host:
         """A fresh store for one run, and its port. TCPStore would listen everywhere, so it is handed a socket."""
         family = socket.AF_INET6 if ":" in interface else socket.AF_INET
         with socket.create_server((interface, 0), family=family, backlog=socket.SOMAXCONN) as listener:
-            self._use(setting).fork("store", None, "", [listener.fileno()], setting.start)
+            self._use(next(iter(self._prepared.values()))).fork("store", None, "", [listener.fileno()], setting.start)
             return int(listener.getsockname()[1])
 
     def start(self, spec: RunSpec, setting: Setting, ranks: Iterable[int], address: str, port: int) -> None:
@@ -104,20 +103,22 @@ class Host:
                 dump_file=str(self.scratch / f"dump-{rank}.txt"),
                 lines=len(lines.get(rank, ())),
             )
-            link = self._links[rank] = Link(assignment)
-            for descriptor in link.open:
-                self._selector.register(descriptor, selectors.EVENT_READ, link)
-            process = self._use(setting, variables.hash_seed(spec, setting, rank))
-            descriptors = [*link.their_ends, *(opened.namespaces if opened else ()), *lines.get(rank, ())]
-            process.fork("rank", rank, assignment.model_dump_json(), descriptors, setting.start)
-            link.close_their_ends()
+            pipes = self._pipes[rank] = RankPipes(assignment)
+            for descriptor in pipes.open:
+                self._selector.register(descriptor, selectors.EVENT_READ, pipes)
+            while self.pool.notes:
+                pipes.write_output(self.pool.notes.pop(0))
+            server = self._use(self._prepared[variables.server_index(spec, rank)])
+            descriptors = [*pipes.their_ends, *(opened.namespaces if opened else ()), *lines.get(rank, ())]
+            server.fork("rank", rank, assignment.model_dump_json(), descriptors, setting.start)
+            pipes.close_their_ends()
             for descriptor in lines.get(rank, ()):
                 os.close(descriptor)
 
     def poll(self, timeout: float) -> list[Message]:
         messages: list[Message] = []
         for key, _ in self._selector.select(timeout):
-            if isinstance(key.data, Link):
+            if isinstance(key.data, RankPipes):
                 messages += key.data.read(key.fd)
                 if key.fd not in key.data.open:
                     self._selector.unregister(key.fd)
@@ -125,35 +126,30 @@ class Host:
                 self.trouble = "lost the process that forks its ranks; it may have run out of memory"
                 self._selector.unregister(key.fd)
             elif "exited" in reply:
-                messages += self._links[reply["exited"]].exited(reply["code"])
+                messages += self._pipes[reply["exited"]].exited(reply["code"])
             else:
                 self.trouble = reply["failed"]
         return messages
 
     def inspect(self) -> None:
-        for link in self._links.values():
-            link.ask_for_snapshot()
+        for pipes in self._pipes.values():
+            pipes.ask_for_snapshot()
 
     def abort(self, ranks: list[int]) -> None:
-        for node in self._in_use:
-            node.send(do="abort", keys=ranks)
+        for server in self._in_use:
+            server.send(do="abort", ranks=ranks)
 
     def stop(self) -> list[Message]:
-        # What ranks say once their peers are being killed is no evidence, so their lines close first.
+        # What ranks say once their peers are being killed is no evidence, so their pipes are read first.
         for key in list(self._selector.get_map().values()):
             self._selector.unregister(key.fd)
-        messages = [message for link in self._links.values() for message in link.drain()]
-        for node in self._in_use:
-            node.send(do="stop")
+        messages = [message for pipes in self._pipes.values() for message in pipes.drain()]
+        for server in self._in_use:
+            server.send(do="stop")
         while self._in_use:
-            node = self._in_use.pop()
-            while node.connection.poll(_STOP_SECONDS) and (reply := node.receive()):
-                if "stopped" in reply:
-                    break
-            else:
-                node.close()
-        while self._links:
-            messages += [message for message in self._links.popitem()[1].close() if isinstance(message.content, bytes)]
+            self._in_use.pop().wait_until_stopped()
+        while self._pipes:
+            messages += [message for message in self._pipes.popitem()[1].close() if isinstance(message.content, bytes)]
         self._views.end_run()
         self.trouble = None
         return messages
@@ -165,37 +161,40 @@ class Host:
         self.scratch.mkdir(parents=True, exist_ok=True)
 
     def close(self) -> None:
-        while self._nodes:
-            self._nodes.popitem()[1].close()
+        self.pool.close_servers()
         self._selector.close()
         self._views.end_job()
-        remove_tree(self._root)
+        self.pool.close()
 
-    def _use(self, setting: Setting, hash_seed: str | None = None) -> NodeProcess:
-        node = self._node(setting, hash_seed or variables.hash_seed(None, setting))
-        node.wait_until_ready()
-        if node not in self._in_use:
-            self._in_use.add(node)
-            self._selector.register(node.connection.fileno(), selectors.EVENT_READ, node)
-        return node
-
-    def _node(self, setting: Setting, hash_seed: str) -> NodeProcess:
-        # Relative paths in the scenario's `env` are relative to the scenario.
-        cwd = setting.folder if setting.env and os.path.isdir(setting.folder) else None
-        key = (hash_seed, cwd, *sorted(setting.env.items()))
-        node = self._nodes.pop(key, None)
-        if node is None or not (node.alive or node in self._in_use):
-            node = NodeProcess(variables.node_variables(setting, hash_seed, self._root), cwd, self._root)
-        self._nodes[key] = node
-        if len(self._nodes) > _MAX_NODE_PROCESSES:
-            self._nodes.pop(next(iter(self._nodes))).close()
-        return node
+    def _use(self, server: ForkServer) -> ForkServer:
+        server.wait_until_ready()
+        if server not in self._in_use:
+            self._in_use.add(server)
+            self._selector.register(server.connection.fileno(), selectors.EVENT_READ, server)
+        return server
 
     def _clear_recording(self, spec: RunSpec) -> None:
         """An earlier try may have been killed while it wrote."""
         for recorder in spec.recorders:
             if isinstance(recorder, RecordForReplay):
                 remove_tree(self.scratch / recorder.folder)
+
+
+def _import_plan(spec: RunSpec, setting: Setting) -> ImportPlan:
+    program = spec.program
+    choice = setting.env.get("HARNESS_SHARE_IMPORTS") or os.environ.get("HARNESS_SHARE_IMPORTS") or "on"
+    if choice not in ("on", "off"):
+        raise UsageError(f"HARNESS_SHARE_IMPORTS is {choice!r}; use on or off")
+    plan = ImportPlan(
+        statements=[],
+        variables=variables.rank_variables(spec, setting, 0, "127.0.0.1", 0),
+        on_cpu=setting.device == "cpu",
+    )
+    is_forked = setting.start != "spawn" and sys.platform == "linux"
+    if choice == "on" and is_forked and isinstance(program, Training) and program.is_user_script:
+        plan.statements = leading_imports(program, setting)
+        return plan.first(program.shareable_imports)
+    return plan
 
 
 def _lines_to_parent(spec: RunSpec) -> dict[int, list[int]]:

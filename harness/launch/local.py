@@ -54,7 +54,7 @@ class _LocalFleet:
         return [self._host.hardware(setting, self._is_script).model_copy(update={"nodes": setting.nodes})]
 
     def start(self, spec: RunSpec, setting: Setting) -> None:
-        self._host.warm(spec, setting)
+        self._host.prepare(spec, setting, range(spec.world_size))
         port = self._host.open_store(setting, "127.0.0.1")
         self._host.start(spec, setting, range(spec.world_size), "127.0.0.1", port)
 

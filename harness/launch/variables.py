@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from harness.evidence.spec import RunSpec, Setting, Training
@@ -11,11 +12,11 @@ _HASH_SEEDS = ("1", "2")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def node_variables(setting: Setting, hash_seed: str, scratch: Path) -> dict[str, str]:
+def fork_server_variables(env: Mapping[str, str], hash_seed: str, scratch: Path) -> dict[str, str]:
     """Those that are read when Python starts or torch is imported."""
     defaults = {"OMP_NUM_THREADS": "1", "TORCH_FR_BUFFER_SIZE": "2000"}  # torch 2.9's flight recorder is off without it
     defaults["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")  # which would stay behind in the temporary folder
-    return {**defaults, **os.environ, **setting.env, "PYTHONHASHSEED": hash_seed}
+    return {**defaults, **os.environ, **env, "PYTHONHASHSEED": hash_seed}
 
 
 def hash_seeds(setting: Setting) -> tuple[str, str]:
@@ -23,11 +24,15 @@ def hash_seeds(setting: Setting) -> tuple[str, str]:
     return (pinned, pinned) if pinned.isdigit() else _HASH_SEEDS
 
 
-def hash_seed(spec: RunSpec | None, setting: Setting, rank: int = 0) -> str:
-    """Forks share the string hash seed, which hides set-order faults, so a user's ranks alternate between two."""
-    if spec and isinstance(spec.program, Training) and spec.program.is_user_script:
-        return hash_seeds(setting)[(rank + spec.program.swap_hash_seeds) % 2]
-    return hash_seeds(setting)[0]
+def server_index(spec: RunSpec, rank: int) -> int:
+    """A script's ranks alternate between two fork servers.
+
+    Forks share the string hash seed, and all that an import drew from the clock or the system. One server would hide
+    the faults that come from those.
+    """
+    if isinstance(spec.program, Training) and spec.program.is_user_script:
+        return (rank + spec.program.swap_hash_seeds) % 2
+    return 0
 
 
 def rank_variables(spec: RunSpec, setting: Setting, rank: int, address: str, port: int) -> dict[str, str]:

@@ -22,7 +22,7 @@ from harness.rank.patching import Function, after_import, wrap
 from harness.sandbox.folders import SHARED_MEMORY, SHARED_MEMORY_LIST, lies_in
 from harness.sandbox.mirror import Mirror
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NO_FILES = ("/dev", "/proc", "/sys")
 # Audit event -> the places of its paths, each with that of the descriptor which it is relative to.
 _CHANGING_A_FOLDER = {
@@ -60,7 +60,7 @@ class WriteWatcher:
         if event not in _EVENTS:
             return
         if event == "open":
-            if args[2] & _WRITING:
+            if args[2] & WRITING_FLAGS:
                 self._before_write(args[0], keep_contents=not args[2] & os.O_TRUNC)
         elif event in _CHANGING_A_FOLDER:
             for path, folder in _CHANGING_A_FOLDER[event]:

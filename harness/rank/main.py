@@ -32,7 +32,7 @@ from harness.torch_compat import MissingName
 _NONDETERMINISTIC = re.compile(r"(.*?) does not have a deterministic implementation")
 
 
-def be_rank(assignment: Assignment, events: int, output: int, *descriptors: int) -> NoReturn:
+def rank_main(assignment: Assignment, events: int, output: int, *descriptors: int) -> NoReturn:
     """The descriptors are the view's namespaces, and then the lines that a spawning script needs."""
     process.begin(assignment, output)
     channel, spec = Channel(events), assignment.spec
@@ -139,7 +139,7 @@ class _Rank:
             if program.spawning and not (self._groups.has_joined or self._observer.has_stepped):
                 starts.notice_helper(self._channel, program.spawning)
         else:
-            programs.run_as_main(self._assignment, program)
+            programs.run_as_main(self._assignment, program, self._channel)
 
     def _prepare_for(self, program: Training) -> None:
         if program.is_user_script:

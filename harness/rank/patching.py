@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from harness.evidence.position import Locator, is_users
+from harness.rank import aliases
 from harness.torch_compat import Private, dispatch_mode
 
 Function = Callable[..., Any]
@@ -31,7 +32,14 @@ def wrap(owners: object, name: str, wrapper: Function) -> None:
 
     vars(wrapped)["__prepare_scriptable__"] = lambda: original  # TorchScript compiles that instead
     for owner in owners:
-        setattr(owner, name, wrapped)
+        replace(owner, name, wrapped)
+
+
+def replace(owner: object, name: str, new: object) -> None:
+    """Also in the packages that the fork server imported, which took the old value by name."""
+    if name in getattr(owner, "__dict__", ()):
+        aliases.replace(vars(owner)[name], new)
+    setattr(owner, name, new)
 
 
 def uncompiled(function: FunctionT) -> FunctionT:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from harness.evidence.assignment import Assignment, View
 from harness.evidence.run import Observation
 from harness.evidence.spec import Probe, Training
+from harness.rank import shared_imports
 from harness.rank.channel import Channel
 from harness.rank.context import Context
 from harness.rank.patching import Function
@@ -24,7 +24,7 @@ from harness.sandbox.folders import lies_in
 from harness.seeding import seed_everything
 
 
-def run_as_main(assignment: Assignment, program: Training) -> None:
+def run_as_main(assignment: Assignment, program: Training, channel: Channel) -> None:
     view = assignment.view
     root = view.root if view else ""
     if view:
@@ -32,12 +32,13 @@ def run_as_main(assignment: Assignment, program: Training) -> None:
         os.environ["PWD"] = os.getcwd()
     checkpoint = os.path.join(view.private if view else assignment.scratch, "harness-checkpoint")
     arguments = [_in_view(argument, view).replace("{checkpoint}", checkpoint) for argument in program.args]
-    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = shared_imports.main_module()
     vars(main)["__builtins__"] = builtins
     if program.script is None:
         sys.argv = ["-m", *arguments]
         if program.is_user_script:
             sys.path.insert(0, os.getcwd())
+        shared_imports.adopt(assignment, channel)
         vars(runpy)["_run_module_as_main"](program.module)
         return
     folder, name = os.path.split(program.script)
@@ -45,6 +46,7 @@ def run_as_main(assignment: Assignment, program: Training) -> None:
     main.__loader__ = SourceFileLoader("__main__", path)
     sys.argv = [path, *arguments]
     sys.path.insert(0, root + os.path.dirname(os.path.realpath(program.script)))
+    shared_imports.adopt(assignment, channel)
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 

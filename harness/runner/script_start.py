@@ -26,6 +26,7 @@ class ScriptStart:
         self._gpus_when_alone: int | None = None
         self._spawning: Spawning | None = None
         self._starts_helpers = False
+        self._shareable_imports: int | None = None
         self._has_mixed_precision = self._lost_mixed_precision = False
 
     def run(self, spec: RunSpec) -> Run:
@@ -107,25 +108,33 @@ class ScriptStart:
         return self._run(spec, with_cuda=True)
 
     def _run(self, spec: RunSpec, with_cuda: bool) -> Run:
-        """Starts it again for as long as a run teaches something new about the processes that it starts."""
-        tried: list[tuple[Spawning | None, bool]] = []
+        """Starts it again for as long as a run teaches something new about its imports or its processes."""
+        tried: list[RunSpec] = []
         while True:
-            tried.append((self._spawning, self._starts_helpers))
-            run = self._start(self._adapted(spec, with_cuda))
+            tried.append(self._adapted(spec, with_cuda))
+            run = self._start(tried[-1])
             obstacle = run.obstacle
-            if obstacle and obstacle.reason == "parent_is_rank":
+            limits = [rank.ended.shareable_imports for rank in run.ranks if rank.ended]
+            if any(limit is not None for limit in limits):
+                self._shareable_imports = min(limit for limit in limits if limit is not None)
+            elif obstacle and obstacle.reason == "parent_is_rank":
                 self._spawning, self._starts_helpers = None, True
             elif obstacle and obstacle.spawning and not obstacle.spawning.ranks:
                 if self._job.nodes > 1 and not self._starts_helpers:  # a parent serves one node
                     self._starts_helpers = obstacle.spawning.may_be_helper
                 elif self._job.nodes == 1:
                     self._spawning = Spawning(target=obstacle.spawning.target, helpers=obstacle.spawning.helpers)
-            if (self._spawning, self._starts_helpers) in tried:
+            if self._adapted(spec, with_cuda) in tried:
                 return run
 
     def _adapted(self, spec: RunSpec, with_cuda: bool) -> RunSpec:
         assert isinstance(spec.program, Training)
-        program = spec.program.model_copy(update={"spawning": self._spawning, "starts_helpers": self._starts_helpers})
+        learnt = {
+            "spawning": self._spawning,
+            "starts_helpers": self._starts_helpers,
+            "shareable_imports": self._shareable_imports,
+        }
+        program = spec.program.model_copy(update=learnt)
         if with_cuda:
             program = program.with_instruments(CudaOnCpu(gpus=self._gpus_when_alone if _is_alone(spec) else None))
         elif self._setting.device == "cpu":

@@ -5,8 +5,8 @@ import sys
 
 PROGRAM = """
 import os, threading, torch
-from harness.rank import roles
-roles.preload()
+from harness.rank import children
+children.preload()
 assert threading.active_count() == 1 and not torch.cuda.is_initialized()
 if not os.fork():
     os._exit(torch.cuda._is_in_bad_fork())

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 from torch.overrides import TorchFunctionMode
 
-from harness.rank import groups, process, roles, tensors
+from harness.rank import children, groups, process, tensors
 from harness.rank.interventions.cuda_on_cpu import answers, devices, distributed, mixed_precision
 from harness.rank.patching import wrap
 
@@ -93,4 +93,4 @@ def begin(original, assignment, output):
 
 
 wrap(process, "begin", begin)
-wrap(roles, "_describe_hardware", lambda describe, descriptor: (install(), describe(descriptor)))
+wrap(children, "_describe_hardware", lambda describe, descriptor: (install(), describe(descriptor)))

@@ -93,8 +93,7 @@ class Agent:
         self._run = self.localize(RunSpec.model_validate_json(spec), Setting.model_validate_json(setting))
         self._run_name = self._run[0].name
         self._kills_before, self._told_trouble = out_of_memory_kills(), False
-        for process in self._host.warm(*self._run, ranks):
-            process.wait_until_ready()
+        self._host.prepare(*self._run, ranks)
         return self._host.open_store(self._run[1], store_address) if store_address else None
 
     def _do_start(self, ranks: list[int], address: str, port: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.errors import HarnessError, Unverified
 from harness.launch.fleet import Message
-from harness.launch.link import event_reader
+from harness.launch.rank_pipes import event_reader
 from harness.launch.remote.line import Frame, Line
 
 

@@ -55,7 +55,7 @@ class Parent:
         if program.preseed:
             seeding.seed_everything(self._assignment.setting.seed)
         try:
-            programs.run_as_main(self._assignment, program)
+            programs.run_as_main(self._assignment, program, self._channel)
         except BaseException as error:
             if failure := failures.report(self._assignment, error):
                 self._fail(failure)

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from harness.evidence.assignment import Assignment
 from harness.evidence.run import Ended
-from harness.rank import process
+from harness.rank import process, shared_imports
 from harness.rank.channel import Channel
 from harness.rank.spawning import starts
 from harness.rank.spawning.line import Line, Order
@@ -46,6 +46,7 @@ class WaitingRank:
         vars(resource_tracker._resource_tracker)["_fd"] = tracker
         os.environ.clear()
         os.environ.update(order.variables)
+        shared_imports.adopt(self._assignment, self._channel)
         pickled = io.BytesIO(self._line.receive()[0])
         forkserver.write_signed(self._exit_code, os.getpid())
         self._listener.start()

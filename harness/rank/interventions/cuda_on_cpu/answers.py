@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from harness import torch_compat
-from harness.rank.patching import Function, wrap
+from harness.rank.patching import Function, replace, wrap
 
 # torch must go on seeing no GPU, or it would call kernels that are not there.
 _KNOWING_BETTER = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, torch_compat))
@@ -51,10 +51,10 @@ def install(gpus: int, on_question: Callable[[], None]) -> None:
     for name, replacement in _replacements().items():
         for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator):
             if hasattr(module, name):
-                setattr(module, name, replacement)
+                replace(module, name, replacement)
     wrap(torch.Tensor, "record_stream", _returning(None))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-        setattr(torch.cuda.nvtx, name, _returning(0))
+        replace(torch.cuda.nvtx, name, _returning(0))
 
 
 def _replacements() -> dict[str, Any]:

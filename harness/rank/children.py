@@ -1,4 +1,4 @@
-"""What a child of the node process can be: a rank, a run's store, or a look at the hardware."""
+"""What a child of a fork server can be: a rank, a run's store, or a look at the hardware."""
 
 import importlib
 import json
@@ -17,7 +17,7 @@ from harness.evidence.assignment import Assignment
 from harness.evidence.instruments import Instrument
 from harness.evidence.machine import host_name
 from harness.evidence.record import Record, all_kinds
-from harness.rank import main
+from harness.rank.main import rank_main
 from harness.rank.resolver import without_dns
 
 # What nearly every run imports. None of them starts a thread or CUDA.
@@ -31,7 +31,7 @@ _PRELOADED = (
 
 
 def preload() -> None:
-    """Does once, in the node process, what each rank would otherwise do for itself."""
+    """Does once, in the fork server, what each rank would otherwise do for itself."""
     for module in (*_PRELOADED, *filter(None, os.environ.get("HARNESS_PRELOAD", "").split(","))):
         importlib.import_module(module)
     for kind in all_kinds():
@@ -48,13 +48,13 @@ def _subclasses(kind: type[Record]) -> list[type[Record]]:
     return [record for child in kind.__subclasses__() for record in (child, *_subclasses(child))]
 
 
-def play(role: str, payload: str, *handles: Connection) -> None:
+def main(role: str, payload: str, *handles: Connection) -> None:
     os.setsid()  # so that it can be ended together with all that it starts
     descriptors = [os.dup(handle.fileno()) for handle in handles]
     for handle in handles:
         handle.close()
     if role == "rank":
-        main.be_rank(Assignment.model_validate_json(payload), *descriptors)
+        rank_main(Assignment.model_validate_json(payload), *descriptors)
     elif role == "store":
         _host_store(*descriptors)
     else:

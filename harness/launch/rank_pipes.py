@@ -1,4 +1,4 @@
-"""A host's two lines to one rank: its events and its output."""
+"""A host's two pipes to one rank: its events and its output."""
 
 import os
 import socket
@@ -22,7 +22,7 @@ def event_reader() -> TypeAdapter[Event]:
     return TypeAdapter(Event)
 
 
-class Link:
+class RankPipes:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         ours, theirs = socket.socketpair()
@@ -38,6 +38,10 @@ class Link:
     def close_their_ends(self) -> None:
         while self.their_ends:
             os.close(self.their_ends.pop())
+
+    def write_output(self, line: str) -> None:
+        """As if the rank had printed it, before it starts."""
+        os.write(self.their_ends[1], f"{line}\n".encode(errors="replace"))
 
     def ask_for_snapshot(self) -> None:
         with suppress(OSError):
