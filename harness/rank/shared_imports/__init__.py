@@ -58,8 +58,8 @@ def _differences(assignment: Assignment, trace: ImportTrace) -> Iterator[tuple[i
     for name, (statement, value) in trace.variables_read.items():
         if os.environ.get(name) != value:
             yield statement, f"reads the variable {name}"
-    for prefix, statement in trace.variable_listings.items():
-        if set(os.environ) != prefix:
+    for names, statement in trace.variable_listings.items():
+        if set(os.environ) != names:
             yield statement, "goes through all environment variables"
     for path, statement in trace.relative_paths.items():
         if os.path.lexists(path):

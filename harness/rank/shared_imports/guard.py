@@ -192,11 +192,12 @@ class ImportGuard:
     def _note_read(self, environment: object, name: str | bytes) -> None:
         name = os.fsdecode(name)
         is_known = name in self.trace.variables_written or name in self._set_by_script
-        if not is_known and not known_packages.is_refreshed(_asking_module()):
+        if not is_known and not _is_excused():
             self.trace.variables_read.setdefault(name, (self._statement, os.environ.get(name)))
 
     def _note_listing(self, environment: object) -> None:
-        self.trace.variable_listings.setdefault(frozenset(os.environ), self._statement)
+        if not _is_excused():
+            self.trace.variable_listings.setdefault(frozenset(os.environ), self._statement)
 
     def _note_write(self, environment: object, name: str | bytes, value: str | bytes | None = None) -> None:
         name = os.fsdecode(name)
@@ -212,8 +213,7 @@ class ImportGuard:
             self.trace.relative_paths.setdefault(os.fsdecode(path), self._statement)
 
     def _note_cwd(self) -> None:
-        callers = _callers()
-        if not known_packages.is_refreshed(_asking_module()) and "inspect" not in callers:
+        if not _is_excused() and "inspect" not in _callers():
             self._refuse("asks for the current folder")
 
     def _note_seed(self, generator: random.Random, a: object = None, *_: object, **__: object) -> None:
@@ -345,7 +345,8 @@ def _callers() -> list[str]:
     return [frame.f_globals.get("__name__", "") for frame in _frames()]
 
 
-def _asking_module() -> str:
-    """The innermost one that is neither the harness's nor part of Python."""
-    outside = (name for name in _callers() if name.partition(".")[0] not in (*sys.stdlib_module_names, "harness"))
-    return next(outside, "")
+def _is_excused() -> bool:
+    """Whether the module that asks is known to keep nothing that differs between ranks."""
+    callers = _callers()
+    outside = (name for name in callers if name.partition(".")[0] not in (*sys.stdlib_module_names, "harness"))
+    return known_packages.is_known(next(outside, "")) or not _ASKING_THE_SYSTEM.isdisjoint(callers)

@@ -35,10 +35,11 @@ _REFRESHERS: dict[str, Callable[[Any], None]] = {
     "rich": _set_import_folder,
     "transformers.utils.auto_docstring": _set_source_folder,
 }
+_KEEPING_NOTHING = {"fsspec.config"}  # it copies the environment, and picks out its own variables
 
 
-def is_refreshed(module: str) -> bool:
-    return module in _REFRESHERS
+def is_known(module: str) -> bool:
+    return module in _REFRESHERS or module in _KEEPING_NOTHING
 
 
 def refresh() -> None:
