@@ -12,7 +12,7 @@ import pytest
 
 from harness import wording
 from harness.checks import CATALOG
-from harness.checks.liveness.blame import explain
+from harness.checks.liveness.blame import explain, position_of
 from harness.errors import HarnessError, Unverified, UsageError
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import Probe, RunSpec
@@ -30,6 +30,7 @@ from harness.scenario.spelling import suggestion
 JOB = pytest.StashKey[Job]()
 FROM_THE_RANK = ("rank", "world_size", "device")
 
+_MARK = "@pytest.mark.ranks"
 _SIZE = "_harness_world_size"
 _KEYWORDS = ("backend", "device", "seed", "determinism", "timeout", "env", "start", "allow_unverified")
 
@@ -54,15 +55,15 @@ def accept(item: pytest.Item, mark: pytest.Mark) -> None:
     try:
         item.stash[JOB] = job_of(_parameters(item)[_SIZE], mark.kwargs)
     except UsageError as error:
-        _refuse(str(error).removeprefix("scenario: "))
+        _fail(str(error))
 
 
 def job_of(world_size: Any, keywords: Any) -> Job:
     """The mark's keywords are scenario keys, so the scenario reader judges them."""
     scenario = {"determinism": "off", **keywords, "world_size": world_size, "checks": ["liveness"]}
-    jobs = load_jobs([scenario], {"liveness": CATALOG["liveness"]})
+    jobs = load_jobs([scenario], {"liveness": CATALOG["liveness"]}, dict_label=_MARK)
     if len(jobs) > 1:
-        raise UsageError("a keyword takes one value, not a list; write a test for each")
+        raise UsageError(f"{_MARK}: a keyword takes one value, not a list; write a test for each")
     return jobs[0]
 
 
@@ -94,11 +95,11 @@ def _refuse_fixtures(item: pytest.Function) -> None:
 
 
 def _refuse(problem: str) -> NoReturn:
-    raise pytest.fail.Exception(f"@pytest.mark.ranks: {problem}", pytrace=False) from None
+    raise pytest.fail.Exception(f"{_MARK}: {problem}", pytrace=False) from None
 
 
 _IN_RANK = "harness.pytest_plugin.in_rank"
-_RUN = "test"
+_CODES_OF_WAITING = ("timeout", "deadlock", "collective_mismatch", "early_exit")
 _OWN_FRAME = re.compile(r'^  File ".*in_rank\.py", .*\n(    .*\n)*', re.MULTILINE)
 
 
@@ -131,7 +132,7 @@ def _preloading(job: Job, config: pytest.Config) -> Job:
 
 def _spec(job: Job, pickled: str) -> RunSpec:
     probe = Probe(function=f"{_IN_RANK}:call_test", options={"pickled": pickled})
-    return RunSpec(name=_RUN, world_size=job.world_size, program=probe)
+    return RunSpec(name="test", world_size=job.world_size, program=probe)
 
 
 def _run(item: pytest.Function, job: Job) -> Run:
@@ -156,11 +157,15 @@ def _judge(run: Run) -> None:
     for rank in run.ranks:
         outcomes[rank.observations[-1]["outcome"] if rank.observations else "unknown"].append(rank)
     if not run.complete:
-        findings = explain(run)
+        findings = explain(run, name_the_run=False)
         parts = [_described(finding, run) for finding in findings]
-        waiting = [rank.rank for rank in outcomes["passed"] + outcomes["skipped"] + outcomes["xfailed"]]
-        if waiting and "called barrier" in findings[0].message:
-            parts.append(f"{wording.ranks(waiting).capitalize()} had left the test; a barrier follows every test.")
+        finished = outcomes["passed"] + outcomes["skipped"] + outcomes["xfailed"]
+        waiting = [rank.rank for rank in finished if position_of(rank).activity == "barrier"]
+        if waiting and findings[0].code in _CODES_OF_WAITING:
+            parts.append(
+                f"{wording.ranks(waiting).capitalize()} had already finished the test. "
+                "That barrier is the one that the plugin adds after every test."
+            )
         _fail("\n\n".join(parts))
     if unfinished := outcomes["unknown"] + outcomes["failed"]:
         _fail(f"{wording.ranks(rank.rank for rank in unfinished)} exited before the end of the test")
@@ -171,13 +176,14 @@ def _judge(run: Run) -> None:
 
 
 def _described(finding: Finding, run: Run) -> str:
-    message = finding.message.removeprefix(f"in the run '{_RUN}', ")
     told = run.ranks[(finding.ranks or [0])[0]].observations
     if finding.code == "rank_raised" and told and told[-1]["outcome"] == "failed":
-        return "\n".join(filter(None, [message.partition("\n")[0], finding.hint, told[-1]["text"].rstrip()]))
-    hint = (finding.hint or "").replace("--set timeout=", "the mark's timeout=")
+        return "\n".join(filter(None, [finding.message.partition("\n")[0], finding.hint, told[-1]["text"].rstrip()]))
+    hint = finding.hint
+    if hint and finding.code == "timeout" and not any(rank.frozen for rank in run.ranks):
+        hint = f"If the test needs this long, raise the timeout in its mark, as in timeout={4 * run.timeout:g}."
     stack = _OWN_FRAME.sub("", finding.stack or "")
-    return "\n".join(filter(None, [message, hint, stack.rstrip()]))
+    return "\n".join(filter(None, [finding.message, hint, stack.rstrip()]))
 
 
 def _fail(text: str) -> NoReturn:

@@ -15,6 +15,7 @@ from harness.report import outline
 from harness.runner import run_jobs
 from harness.scenario import load_jobs
 from harness.scenario.job import Job
+from harness.scenario.loading import read_accept
 from harness.scenario.sources import SUFFIXES, scenario_files
 
 _FILES = pytest.StashKey[set[Path]]()
@@ -38,6 +39,10 @@ def find(config: pytest.Config, paths: list[str]) -> None:
         found = [file for path in paths for file in scenario_files(path.partition("::")[0])]
     except UsageError as error:
         raise pytest.UsageError(f"--scenarios: {error}") from None
+    try:
+        read_accept(config.option.harness_accept, CATALOG, "--harness-accept")
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
     config.stash[_FILES] = {Path(os.path.abspath(file)) for file in found}
 
 

@@ -16,7 +16,7 @@ from harness.scenario.model import Scenario, WrittenDeterminism, WrittenFault
 from harness.scenario.options import AUTO, Options
 from harness.scenario.spelling import quoted, suggestion
 from harness.scenario.validation import dotted
-from harness.scenario.workload import DEFAULT_STEPS, WrittenWorkload, resolve_workload
+from harness.scenario.workload import DEFAULT_STEPS, WorkloadError, WrittenWorkload, resolve_workload
 from harness.scenario.yaml_reader import YamlValue
 from harness.wording import count
 from harness.workloads import shapes
@@ -99,8 +99,8 @@ class JobBuilder:
         self._check_layout(job)
         try:
             job = replace(job, workload=resolve_workload(written, job))
-        except UsageError as error:
-            raise self._workload_error(str(error)) from None
+        except WorkloadError as error:
+            raise self._workload_error(error) from None
         self._check_faults(job)
         self._check_options(job)
         return job
@@ -177,15 +177,14 @@ class JobBuilder:
             if problem:
                 raise written.error(f"checks.{name}", problem + self._which_job())
 
-    def _workload_error(self, problem: str) -> UsageError:
-        """Blames the first written key that the problem speaks of."""
-        workload = self.cell.written.get("workload")
-        for word in problem.replace("placeholder", "args").split():
-            if word in self.cell.written:
-                return self._error([word], problem)
-            if workload and word in WrittenWorkload.model_fields and workload.get(word):
-                return self._error(["workload", word], problem)
-        return self._error([next(iter(self.cell.written), "workload")], problem)
+    def _workload_error(self, error: WorkloadError) -> UsageError:
+        """Points at the first of the error's keys that the scenario has, or else at the workload as a whole."""
+        for key in (*error.keys, "workload", *self.cell.written):
+            top, _, inner = key.partition(".")
+            if (value := self.cell.written.get(top)) and (value := value.get(inner) if inner else value):
+                # The SCRIPT and ARGS of `harness check` are in no file, and their keys were never typed.
+                return value.error(key if value.where else "", str(error) + self._which_job())
+        return self._error(["workload"], str(error))
 
     def _error(self, path: list[str | int], message: str) -> UsageError:
         value = self.cell.written.get(str(path[0])) or self.root.get(str(path[0])) or self.root

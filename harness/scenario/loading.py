@@ -31,18 +31,23 @@ def load_jobs(
     checks: Sequence[str] = (),
     strict: bool = False,
     accept: Sequence[str] = (),
+    dict_label: str = "scenario",
 ) -> list[Job]:
     """The jobs of files, folders and dicts. Raises UsageError.
 
     `overrides` is `--set`, and `only` is `--job`. `flags` holds the keys that were given by options of their own,
-    such as `--duration`.
+    such as `--duration`. An error in a dict starts with `dict_label`, in place of a file and a line.
     """
     if not sources:
         raise UsageError("no scenario was given; name a file or a folder")
     flagged = flag_overrides(flags or {})
     invocation = Invocation(_as_words(flagged), tuple(overrides), tuple(checks), strict=strict, accept=tuple(accept))
     all_overrides = [*map(read_override, overrides), *flagged]
-    found = [named for document in documents(sources) for named in _jobs(document, catalog, invocation, all_overrides)]
+    found = [
+        named
+        for document in documents(sources, dict_label)
+        for named in _jobs(document, catalog, invocation, all_overrides)
+    ]
     return _selected(found, only)
 
 
@@ -150,16 +155,17 @@ def _accepted(
     scenario: Scenario, root: YamlValue, invocation: Invocation, catalog: Catalog
 ) -> tuple[tuple[str, str], ...]:
     """`--accept` adds to the scenario's list."""
-    entries = [(entry, f"{(root.get('accept') or root).where}: accept") for entry in scenario.accept]
-    for text in invocation.accept:
-        try:
-            entries += [(check_and_code(part), "--accept") for part in text.split(",")]
-        except ValueError as error:
-            raise UsageError(f"--accept: {error}") from None
-    names = [*catalog, "baseline"]
-    return tuple(
-        {(known_check(entry.split(":")[0], names, where), entry.split(":")[1]): None for entry, where in entries}
-    )
+    written = read_accept(scenario.accept, catalog, f"{(root.get('accept') or root).where}: accept")
+    return tuple(dict.fromkeys([*written, *read_accept(invocation.accept, catalog, "--accept")]))
+
+
+def read_accept(texts: Sequence[str], catalog: Catalog, where: str) -> list[tuple[str, str]]:
+    """The check and the code of each CHECK:CODE. Raises UsageError."""
+    try:
+        pairs = [check_and_code(part).split(":") for text in texts for part in text.split(",")]
+    except ValueError as error:
+        raise UsageError(f"{where}: {error}") from None
+    return [(known_check(check, [*catalog, "baseline"], where), code) for check, code in pairs]
 
 
 def _checks(

@@ -31,13 +31,13 @@ class Document:
     shares_file: bool = False  # with other scenarios
 
 
-def documents(sources: Sequence[ScenarioSource]) -> Iterator[Document]:
+def documents(sources: Sequence[ScenarioSource], dict_label: str) -> Iterator[Document]:
     """A file that is named twice is read once."""
     seen = set()
     for source in sources:
         if isinstance(source, Mapping):
-            root = from_python(source, "scenario")
-            yield Document(root, Path.cwd(), text=as_json(source, "scenario"))
+            root = from_python(source, dict_label)
+            yield Document(root, Path.cwd(), text=as_json(source, dict_label))
         elif source == STANDARD_INPUT:
             text = decode(sys.stdin.buffer.read(limits.MAX_BYTES + 1), "<stdin>")
             roots = _mappings(text, "<stdin>")

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from harness.errors import UsageError
 from harness.scenario.model import Scenario
-from harness.scenario.spelling import canonical, suggestion
+from harness.scenario.spelling import canonical, nearest, suggestion
 from harness.scenario.workload import WrittenWorkload
 from harness.scenario.yaml_reader import YamlValue
 
@@ -185,8 +185,8 @@ def _explain(details: "ErrorDetails", place: KeyPath, coercion: Coercion) -> str
     if kind in ("value_error", "assertion_error"):
         return str(context["error"])
     if kind in ("literal_error", "enum"):
-        hint = suggestion(written.text, re.findall("'([^']*)'", context["expected"]))
-        return f"expected {context['expected']}, got {got}{hint if hint.endswith('?') else ''}"
+        meant = nearest(written.text, re.findall("'([^']*)'", context["expected"]))
+        return f"expected {context['expected']}, got {got}" + (f"; did you mean {meant!r}?" if meant else "")
     if kind in ("too_short", "string_too_short") and context["min_length"] == 1:
         return "expected a value, got none; give one, or remove the key"
     for bound, words in _BOUNDS.items():

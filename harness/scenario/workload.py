@@ -1,6 +1,7 @@
 """The `workload` key: as it is written, and as a job runs it, with the placeholders in a script's arguments filled."""
 
 import difflib
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -36,6 +37,14 @@ _NO_SCRIPTS = {
     ".sh": "is a shell script; name the Python file that it starts",
     ".ipynb": "is a notebook; export it with `jupyter nbconvert --to script`",
 }
+
+
+class WorkloadError(UsageError):
+    """A job cannot run its workload. `keys` are the dotted scenario keys that may be at fault, the likeliest first."""
+
+    def __init__(self, message: str, *keys: str) -> None:
+        super().__init__(message)
+        self.keys = keys
 
 
 class WrittenWorkload(Shorthand, shapes.Shape):
@@ -81,7 +90,7 @@ class WrittenWorkload(Shorthand, shapes.Shape):
 
 
 def resolve_workload(written: WrittenWorkload, job: Job) -> Workload:
-    """What it leaves out comes from the job's own workload. Raises UsageError if the job cannot run it."""
+    """What it leaves out comes from the job's own workload. Raises WorkloadError if the job cannot run it."""
     own = job.workload
     steps = written.steps or own.steps
     global_batch = written.global_batch or own.global_batch
@@ -100,13 +109,19 @@ def resolve_workload(written: WrittenWorkload, job: Job) -> Workload:
         knobs = inherited | knobs
     shape = shapes.Shape(**knobs)
     parts = job.model_parallel_size
-    global_batch = global_batch or shapes.default_global_batch(
-        shapes.data_parallel_size(strategy, job.world_size, parts)
-    )
+    default_batch = shapes.default_global_batch(shapes.data_parallel_size(strategy, job.world_size, parts))
+    global_batch = global_batch or default_batch
     if strategy == "ddp" and like.strategy != "ddp":
         parts = 1  # the job's mesh is for its own strategy
-    if problem := shapes.problem(name, strategy, shape, job.world_size, parts, global_batch):
-        raise UsageError(problem)
+    problem_with = functools.partial(
+        shapes.problem, name, strategy, world_size=job.world_size, model_parallel_size=parts
+    )
+    if problem := problem_with(shape, global_batch=global_batch):
+        # A key is at fault if the workload could run with that key at its default.
+        without = {key: problem_with(shape.model_copy(update={key: None}), global_batch=global_batch) for key in knobs}
+        without["global_batch"] = problem_with(shape, global_batch=default_batch)
+        at_fault = [f"workload.{key}" for key, remaining in without.items() if not remaining]
+        raise WorkloadError(problem, *at_fault, "model_parallel_size", "strategy")
     _check_size(name, shapes.sizes(name, shape), global_batch)
     return BuiltIn(name, steps, global_batch, shape, strategy, written.precision or like.precision)
 
@@ -115,31 +130,37 @@ def _check_size(name: str, size: shapes.Sizes, global_batch: int) -> None:
     """Lower bounds: the ranks would die of what passes them, and that would read as a fault of the machine."""
     limit = f"past the limit of {limits.MAX_ELEMENTS:,} elements; use less"
     if size.depth * size.width**2 > limits.MAX_ELEMENTS:
-        raise UsageError(f"width {size.width:,} and depth {size.depth:,} make weights {limit}")
+        message = f"width {size.width:,} and depth {size.depth:,} make weights {limit}"
+        raise WorkloadError(message, "workload.width", "workload.depth")
     pixels = size.image_size**2 if name == "convnet" else 1
     if global_batch * size.width * pixels > limits.MAX_ELEMENTS:
         images = f" of image_size {size.image_size:,}" if name == "convnet" else ""
-        raise UsageError(f"global_batch {global_batch:,}{images} makes a batch {limit}")
+        message = f"global_batch {global_batch:,}{images} makes a batch {limit}"
+        raise WorkloadError(message, "workload.global_batch", "workload.image_size")
 
 
 def _existing_script(written: str, folder: Path) -> Path:
     # Links stay unresolved, so that a script that is linked into the folder still lies inside it.
     path = Path(os.path.abspath(folder / os.path.expanduser(written)))
-    if os.path.isdir(path):
-        raise UsageError(f"the script {quoted(written)} is a folder; name the file to run")
-    if path.suffix.lower() in _NO_SCRIPTS:
-        raise UsageError(f"the script {quoted(written)} {_NO_SCRIPTS[path.suffix.lower()]}")
-    if not os.path.isfile(path):
-        if _LAUNCHER.match(written):
-            raise UsageError(f"name the script alone, without {written.split()[0]}: the harness starts the ranks")
-        if re.search(r"\.py\s", written):
-            raise UsageError(f"there is no script {quoted(written)}; name the file alone, and give the rest as args")
-        neighbours = sorted(file.name for file in path.parent.glob("*.py")) if os.path.isdir(path.parent) else []
-        hint = suggestion(path.name, neighbours, "scripts there") if neighbours else ""
-        raise UsageError(f"there is no script {quoted(written)} (looked for {path}){hint}")
-    if not os.access(path, os.R_OK):
-        raise UsageError(f"the script {path} cannot be read; check its permissions")
+    if problem := _script_problem(written, path):
+        raise WorkloadError(problem, "workload.script")
     return path
+
+
+def _script_problem(written: str, path: Path) -> str | None:
+    if os.path.isdir(path):
+        return f"the script {quoted(written)} is a folder; name the file to run"
+    if path.suffix.lower() in _NO_SCRIPTS:
+        return f"the script {quoted(written)} {_NO_SCRIPTS[path.suffix.lower()]}"
+    if os.path.isfile(path):
+        return None if os.access(path, os.R_OK) else f"the script {path} cannot be read; check its permissions"
+    if _LAUNCHER.match(written):
+        return f"name the script alone, without {written.split()[0]}, because the harness starts the ranks itself"
+    if re.search(r"\.py\s", written):
+        return f"there is no script {quoted(written)}; name the file alone, and put its arguments in `args`"
+    neighbours = sorted(file.name for file in path.parent.glob("*.py")) if os.path.isdir(path.parent) else []
+    hint = suggestion(path.name, neighbours, "scripts there") if neighbours else "; check the path"
+    return f"there is no script {quoted(written)} at {path}{hint}"
 
 
 def _check_script(script: Script, job: Job) -> None:
@@ -168,7 +189,7 @@ _DEGREE = re.compile(
 def fill_placeholders(
     args: Sequence[str], *, seed: int, world_size: int, data_parallel_size: int, global_batch: int | None, steps: int
 ) -> list[str]:
-    """Leaves `{checkpoint}` and all other braces alone. Raises UsageError for one that cannot be filled."""
+    """Leaves `{checkpoint}` and all other braces alone. Raises WorkloadError for one that cannot be filled."""
     values = {"seed": seed, "world_size": world_size, "steps": steps}
 
     def fill(match: re.Match[str]) -> str:
@@ -179,14 +200,16 @@ def fill_placeholders(
         if match["escaped"]:
             return match[0][1:-1]
         if name != meant:
-            raise UsageError(
+            raise WorkloadError(
                 f"unknown placeholder {match[0]}; did you mean {{{meant}}}? "
-                f"To pass it on as it is, write {{{match[0]}}}"
+                f"To pass it on as it is, write {{{match[0]}}}",
+                "workload.args",
             )
         if name in values:
             return str(values[name])
         if global_batch is None:
-            raise UsageError(f"{match[0]} needs a global batch; set workload.global_batch, or give --global-batch")
+            message = f"{match[0]} needs a global batch; set workload.global_batch, or give --global-batch"
+            raise WorkloadError(message, "workload.args")
         return str(global_batch if name == "global_batch" else per_rank_batch(global_batch, data_parallel_size))
 
     return [_BRACED.sub(fill, argument) for argument in args]
@@ -208,7 +231,8 @@ def per_rank_batch(global_batch: int, data_parallel_size: int) -> int:
     share, remainder = divmod(global_batch, data_parallel_size)
     if remainder:
         near = " or ".join(str(n * data_parallel_size) for n in (share, share + 1) if n)
-        raise UsageError(
-            f"global_batch {global_batch} does not divide among {data_parallel_size} data-parallel ranks; use {near}"
+        raise WorkloadError(
+            f"global_batch {global_batch} does not divide among {data_parallel_size} data-parallel ranks; use {near}",
+            "workload.global_batch",
         )
     return share

@@ -177,9 +177,9 @@ def _syntax_problem(error: yaml.MarkedYAMLError, line: str) -> str:
     if line.lstrip().startswith("```"):
         return "found a Markdown code fence; remove the lines with ```"
     problem = f"not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}"
-    if "mapping values are not allowed" in problem:
+    if "mapping values are not allowed" in (error.problem or ""):
         return f"{problem}; check the indentation, put a space after each key's colon, and quote text that holds ': '"
-    if "flow" in problem and re.search(r"[^\s\[,\"']\{|\}[^\s\],\"']", line):
+    if "flow" in (error.context or "") and re.search(r"[^\s\[,\"']\{|\}[^\s\],\"']", line):
         return f'{problem}; quote text that holds braces, as in "--seed={{seed}}"'
     return f"{problem}; check the indentation, brackets and quotes"
 

@@ -59,6 +59,7 @@ def test_list_json_is_a_github_matrix_on_one_line(harness):
         ("lst s.yaml", "No such command"),
         ("train.py", "to check it, use: harness check train.py"),
         ("check trian.py", "did you mean 'train.py'?"),
+        ("check nowhere.py", "error: there is no script 'nowhere.py'"),
         ("check s.yaml", "run a scenario with `harness run`"),
         ("check torchrun --nproc-per-node 2 train.py", "name the script alone, without torchrun"),
         ("check --world-size 0 train.py", "error: --world-size: expected at least 1"),

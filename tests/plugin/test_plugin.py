@@ -81,8 +81,14 @@ OUTCOMES = {
     "test_fails_after_the_other_has_passed[2ranks]": ("failure", "^rank 1 raised .* assert 1 == 0"),
     "test_killed[2ranks]": ("failure", "^rank 1 was killed by SIGKILL"),
     "test_exits_with_0[2ranks]": ("failure", "ranks 0 and 1 exited before the end of the test"),
-    "test_hangs[2ranks]": ("failure", "^nothing moved for 2 s: rank 1 was at pkg/test_cases.py"),
-    "test_collective_on_one_rank[2ranks]": ("failure", "(?s)rank 0 called all_reduce at .*Rank 1 had left the test"),
+    "test_hangs[2ranks]": (
+        "failure",
+        "(?s)^nothing moved for 2 s: rank 1 was at pkg/test_cases.py.*in its mark, as in timeout=8.*Rank 0 had already",
+    ),
+    "test_collective_on_one_rank[2ranks]": (
+        "failure",
+        "(?s)rank 0 called all_reduce at .*Rank 1 had already finished the test",
+    ),
     "test_skips[2ranks]": ("skipped", "not today"),
     "test_one_skips_and_one_fails[2ranks]": ("failure", "^rank 1 raised .* wrong"),
     "test_xfails[2ranks]": ("xfailed", "known"),
@@ -93,7 +99,7 @@ OUTCOMES = {
     "test_usefixtures[2ranks]": ("error", "ranks cannot use the fixture tmp_path"),
     "test_parametrized_fixture[1-2ranks]": ("error", "ranks cannot use the fixture indirect"),
     "test_skip_mark_comes_first[2ranks]": ("skipped", "off"),
-    "test_no_ranks[0ranks]": ("error", "world_size: expected at least 1"),
+    "test_no_ranks[0ranks]": ("error", "^@pytest.mark.ranks: world_size: expected at least 1"),
     "test_unknown_keyword[2ranks]": ("error", "did you mean 'timeout'"),
     "test_async[2ranks]": ("error", "an async test cannot run on ranks"),
     "test_unittest": ("error", "unittest.TestCase"),
@@ -114,6 +120,7 @@ def test_how_marked_tests_and_jobs_end(tmp_path):
     assert {name: case.outcome for name, case in cases.items()} == {name: end for name, (end, _) in OUTCOMES.items()}
     for name, (_, pattern) in OUTCOMES.items():
         assert re.search(pattern, cases[name].text), name
+    assert "barrier" not in cases["test_fails_after_the_other_has_passed[2ranks]"].text
     assert not re.search("rank[s]? [02]", cases["test_one_rank_asserts[3ranks]"].text)
 
     folder = Path(cases["faulty"].text.rpartition("Results: ")[2])
@@ -155,12 +162,16 @@ def test_what_is_collected(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("path", "message"),
-    [("s.yaml", "s.yaml:1: sed: unknown key; did you mean 'seed'?"), ("tests/empty", "holds no .yaml or .yml file")],
+    ("arguments", "message"),
+    [
+        ("s.yaml", "s.yaml:1: sed: unknown key; did you mean 'seed'?"),
+        ("tests/empty", "holds no .yaml or .yml file"),
+        ("s.yaml --harness-accept party:x", "--harness-accept: "),
+    ],
 )
-def test_a_wrong_scenario_stops_the_run(tmp_path, path, message):
+def test_a_wrong_scenario_stops_the_run(tmp_path, arguments, message):
     write(tmp_path, {"s.yaml": "sed: 1", "tests/empty/notes.txt": ""})
-    done = run_pytest(tmp_path, "--scenarios", path)
+    done = run_pytest(tmp_path, "--scenarios", *arguments.split())
     assert done.returncode in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.USAGE_ERROR)
     assert message in done.stdout + done.stderr
     assert "Traceback" not in done.stdout + done.stderr
