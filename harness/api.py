@@ -113,5 +113,5 @@ def pass_signal_on(summary: Summary) -> None:
 
 def _as_options(overrides: Mapping[str, Any]) -> list[str]:
     if not isinstance(overrides, Mapping):
-        raise UsageError(f"overrides: expected a dict such as {{'workload.steps': 5}}, got {overrides!r}")
+        raise UsageError(f"overrides: this must be a dict such as {{'workload.steps': 5}}, but it is {overrides!r}")
     return [f"{key}={as_json(value, f'overrides[{key!r}]')}" for key, value in overrides.items()]

@@ -32,7 +32,7 @@ def github_matrix(jobs: Sequence[Job]) -> str:
     if len(jobs) > GITHUB_MATRIX_LIMIT:
         raise UsageError(
             f"{len(jobs):,} jobs are past GitHub's limit of {GITHUB_MATRIX_LIMIT} in a matrix; "
-            "list fewer scenarios, filter with --backend, or leave cells out with `exclude`"
+            "list fewer scenarios, filter with --backend, or leave jobs out with the key `exclude`"
         )
     entries = [{"scenario": str(job.source or "-"), "job": job.name, "backend": job.backend} for job in jobs]
     return json.dumps({"include": entries})

@@ -1,4 +1,4 @@
-"""Judges the facts. A GPU or an engine that is simply not there is no problem; one that is broken is."""
+"""Judges the facts. Having no GPU or no Docker engine is not a problem; having a broken one is."""
 
 import json
 import platform
@@ -43,7 +43,9 @@ def render(diagnoses: Sequence[Diagnosis]) -> str:
         if diagnosis.remedy:
             lines.append(f"{'':24}{diagnosis.remedy}")
     problems = [diagnosis.subject for diagnosis in diagnoses if diagnosis.state == "PROBLEM"]
-    verdict = f"{count(len(problems), 'problem')}: {listing(problems, 8)}." if problems else "No problem found."
+    verdict = (
+        f"Found {count(len(problems), 'problem')}, with {listing(problems, 8)}." if problems else "Found no problem."
+    )
     return "\n".join([*lines, "", verdict])
 
 
@@ -60,10 +62,17 @@ def _torch(result: ProbeResult) -> Diagnosis:
     version = result.facts.get("version")
     if version is None:
         remedy = f"Install it again: {_INSTALL} --force-reinstall torch"
-        return Diagnosis("torch", "PROBLEM", f"does not import: {result.failure or 'it ended the process'}", remedy)
+        return Diagnosis(
+            "torch", "PROBLEM", f"`import torch` fails: {result.failure or 'it ended the process'}", remedy
+        )
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))
-        return Diagnosis("torch", "PROBLEM", f"{version} is older than {oldest}", f"{_INSTALL} 'torch>={oldest}'")
+        return Diagnosis(
+            "torch",
+            "PROBLEM",
+            f"version {version} is too old; the harness needs {oldest} or later",
+            f"Upgrade it: {_INSTALL} 'torch>={oldest}'",
+        )
     return Diagnosis("torch", "ok", f"{version}, built for {_build(result)}, on Python {platform.python_version()}")
 
 
@@ -76,14 +85,19 @@ def _gloo(result: ProbeResult) -> Diagnosis:
     sums = result.facts.get("gloo_sums", ())
     reinstall = f"Install an official build: {_INSTALL} --force-reinstall torch"
     if sums == [3, 3]:
-        return Diagnosis("gloo", "ok", "two ranks reduced a tensor over loopback")
+        return Diagnosis("gloo", "ok", "an all_reduce between two ranks on this machine gave the right sum")
     if sums is None:
-        return Diagnosis("gloo", "PROBLEM", "this torch was built without it", reinstall)
+        return Diagnosis("gloo", "PROBLEM", "this torch was built without gloo", reinstall)
     if sums:
-        return Diagnosis("gloo", "PROBLEM", f"two ranks added 1 and 2, and got {listing(sums)}", reinstall)
+        return Diagnosis(
+            "gloo",
+            "PROBLEM",
+            f"an all_reduce of 1 and 2 should give 3, but the two ranks got {listing(sums)}",
+            reinstall,
+        )
     cause = result.facts.get("gloo_error") or result.failure
     remedy = "Check that the loopback interface is up, and that no firewall or sandbox blocks it."
-    return Diagnosis("gloo", "PROBLEM", f"two ranks could not reduce a tensor: {cause}", remedy)
+    return Diagnosis("gloo", "PROBLEM", f"an all_reduce between two ranks on this machine failed: {cause}", remedy)
 
 
 def _gpus(machine: MachineFacts) -> Diagnosis:
@@ -91,18 +105,24 @@ def _gpus(machine: MachineFacts) -> Diagnosis:
     names = ", ".join(f"{number} x {name}" for name, number in Counter(facts.get("gpus", ())).items())
     if "gpu_sums" not in facts:
         if not {"gloo_sums", "gloo_error"} & facts.keys():
-            return Diagnosis("GPUs", "absent", "not probed, since gloo ended the probe")
+            return Diagnosis("GPUs", "absent", "they were not tested, because the test of gloo crashed or hung first")
         is_busy = re.search("out of memory|busy or unavailable", machine.torch.failure or "")
-        remedy = "Another process holds a GPU; `nvidia-smi` lists it." if is_busy else _CUDA_BUILD
-        return Diagnosis("GPUs", "PROBLEM", f"{names or 'asking for them'}: {machine.torch.failure}", remedy)
+        remedy = (
+            "Another process holds a GPU. Find it with `nvidia-smi`, and wait for it or end it."
+            if is_busy
+            else _CUDA_BUILD
+        )
+        return Diagnosis(
+            "GPUs", "PROBLEM", f"torch could not use {names or 'the GPUs'}: {machine.torch.failure}", remedy
+        )
     if any(total != 3 for total in facts["gpu_sums"]):
-        text = f"{names}: three ones added up to {listing(facts['gpu_sums'], 16)}"
+        text = f"1 + 1 + 1 should give 3 on each GPU, but {names} gave {listing(facts['gpu_sums'], 16)}"
         return Diagnosis("GPUs", "PROBLEM", text, "Look for errors in `nvidia-smi -q`, and replace the faulty GPU.")
     if names:
         return Diagnosis("GPUs", "ok", names)
     if not machine.nvidia_devices:
-        remedy = "Jobs on nccl or cuda will be unverified. In a container, pass `--gpus all` to have the host's."
-        return Diagnosis("GPUs", "absent", "none found", remedy)
+        remedy = "Jobs that need one will be unverified. To give a container GPUs, start it with `--gpus all`."
+        return Diagnosis("GPUs", "absent", "no GPU was found", remedy)
     shown = f"the driver shows {count(machine.nvidia_devices, 'GPU')}"
     if machine.visible_devices is not None and facts.get("cuda"):
         text = f"{shown}, but torch sees none with CUDA_VISIBLE_DEVICES={machine.visible_devices!r}"
@@ -115,11 +135,17 @@ def _gpus(machine: MachineFacts) -> Diagnosis:
 def _nccl(result: ProbeResult, gpus: Diagnosis) -> Diagnosis:
     built_in = result.facts.get("nccl")
     if gpus.state != "ok":
-        return Diagnosis("nccl", "absent", "needs a GPU for each rank" + ("" if built_in else ", and a CUDA build"))
+        return Diagnosis(
+            "nccl", "absent", "it needs a GPU for each rank" + ("" if built_in else ", and a CUDA build of torch")
+        )
     if not built_in:
-        return Diagnosis("nccl", "PROBLEM", "this torch was built without it", "Install an official build for Linux.")
+        return Diagnosis(
+            "nccl", "PROBLEM", "this torch was built without nccl", "Install an official CUDA build of torch for Linux."
+        )
     ranks = count(len(result.facts["gpus"]), "rank")
-    return Diagnosis("nccl", "ok", f"built in, for up to {ranks} here; a scenario with `backend: nccl` tests it")
+    return Diagnosis(
+        "nccl", "ok", f"this machine can run {ranks} with it; to test it, run a scenario with `backend: nccl`"
+    )
 
 
 def _shared_memory(machine: MachineFacts) -> Diagnosis:
@@ -127,8 +153,8 @@ def _shared_memory(machine: MachineFacts) -> Diagnosis:
     if free is None:
         return Diagnosis("shared memory", "absent", "this system has no /dev/shm to measure")
     if free >= _LEAST_SHARED_MEMORY:
-        return Diagnosis("shared memory", "ok", f"{size(free)} free in /dev/shm")
-    text = f"only {size(free)} can be written to /dev/shm; loader workers and NCCL need more"
+        return Diagnosis("shared memory", "ok", f"{size(free)} is free in /dev/shm")
+    text = f"/dev/shm has room for only {size(free)}; DataLoader workers and NCCL need {size(_LEAST_SHARED_MEMORY)}"
     remedy = "Start the container with `--shm-size 1g` (`shm_size` in compose), or clear /dev/shm."
     return Diagnosis("shared memory", "PROBLEM", text, remedy)
 
@@ -136,16 +162,18 @@ def _shared_memory(machine: MachineFacts) -> Diagnosis:
 def _open_files(machine: MachineFacts) -> Diagnosis:
     limit = machine.open_files
     if limit is None or limit >= _LEAST_OPEN_FILES:
-        return Diagnosis("open files", "ok", f"up to {limit:,}" if limit else "no limit")
-    remedy = "Raise the hard limit: `ulimit -n 4096` as root, or `--ulimit nofile=4096` for a container."
+        return Diagnosis("open files", "ok", f"a process may open up to {limit:,}" if limit else "there is no limit")
+    remedy = "Raise the hard limit with `ulimit -n 4096` as root, or with `--ulimit nofile=4096` for a container."
     return Diagnosis("open files", "PROBLEM", f"a limit of {limit} is too low for more than a few ranks", remedy)
 
 
 def _scratch(machine: MachineFacts) -> Diagnosis:
-    remedy = "Point TMPDIR at a writable folder with room; `parity` stores gradients there."
+    remedy = (
+        f"Set TMPDIR to a writable folder with at least {size(_LEAST_SCRATCH)} free. Some checks store tensors there."
+    )
     if machine.scratch is None:
         return Diagnosis("scratch space", "PROBLEM", "no temporary folder can be written", remedy)
-    text = f"{size(machine.scratch_bytes)} free in {machine.scratch}"
+    text = f"{size(machine.scratch_bytes)} is free in {machine.scratch}"
     if machine.scratch_bytes < _LEAST_SCRATCH:
         return Diagnosis("scratch space", "PROBLEM", f"only {text}", remedy)
     return Diagnosis("scratch space", "ok", text)
@@ -156,12 +184,17 @@ def _docker(machine: MachineFacts) -> Diagnosis:
     if "version" in facts:
         if machine.nvidia_devices and "nvidia" not in facts["runtimes"]:
             remedy = "For GPUs in containers, install the NVIDIA Container Toolkit."
-            return Diagnosis("Docker", "ok", f"engine {facts['version']}, which lists no nvidia runtime", remedy)
-        return Diagnosis("Docker", "ok", f"engine {facts['version']}")
-    needed = "Only `--launcher docker` and compose need it."
+            return Diagnosis("Docker", "ok", f"engine {facts['version']} is running, but has no nvidia runtime", remedy)
+        return Diagnosis("Docker", "ok", f"engine {facts['version']} is running")
+    needed = "Only `--launcher docker` and `docker compose` need it."
     if re.search("FileNotFoundError|ConnectionRefusedError|Connection refused", failure):
-        return Diagnosis("Docker", "absent", "no engine answers", f"{needed} Start one, or set DOCKER_HOST.")
+        return Diagnosis("Docker", "absent", "no Docker engine answers", f"{needed} Start one, or set DOCKER_HOST.")
     if "PermissionError" in failure:
         remedy = f"{needed} Join the group `docker` and log in again, or use a rootless engine."
-        return Diagnosis("Docker", "absent", "you may not use the engine's socket", remedy)
-    return Diagnosis("Docker", "PROBLEM", failure, f"{needed} Check DOCKER_HOST, and that `docker info` works.")
+        return Diagnosis("Docker", "absent", "you have no permission to use Docker's socket", remedy)
+    return Diagnosis(
+        "Docker",
+        "PROBLEM",
+        f"asking the engine for its version failed: {failure}",
+        f"{needed} Check DOCKER_HOST, and that `docker info` works.",
+    )

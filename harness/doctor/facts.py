@@ -62,9 +62,9 @@ def run_probe(subject: str) -> ProbeResult:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUTS[subject])
         output, failure = done.stdout, _failure(done)
     except subprocess.TimeoutExpired as expired:
-        output, failure = expired.stdout or b"", f"no answer in {expired.timeout:.0f} s"
+        output, failure = expired.stdout or b"", f"the test did not finish in {expired.timeout:.0f} s"
     except OSError as error:
-        output, failure = b"", f"cannot start {sys.executable}: {error.strerror}"
+        output, failure = b"", f"{sys.executable} could not be started ({error.strerror})"
     facts: dict[str, Any] = {}
     for line in output.decode(errors="replace").splitlines():
         if line.startswith(probe.MARK):
@@ -74,13 +74,13 @@ def run_probe(subject: str) -> ProbeResult:
 
 def _failure(done: subprocess.CompletedProcess[bytes]) -> str | None:
     if done.returncode < 0:
-        return f"the probe died: {signal.strsignal(-done.returncode)}"
+        return f"the test's process was ended by a signal ({signal.strsignal(-done.returncode)})"
     if done.returncode == 0:
         return None
     # The exception's own line is the first after the last traceback that is not indented.
     _, _, last_traceback = done.stderr.decode(errors="replace").rpartition("Traceback (most recent call last):")
     lines = [line for line in last_traceback.splitlines() if line[:1].strip()]
-    return lines[0] if lines else f"the probe exited with code {done.returncode}"
+    return lines[0] if lines else f"the test's process exited with code {done.returncode}"
 
 
 def _can_open(device: str) -> bool:

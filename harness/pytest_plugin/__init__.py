@@ -24,15 +24,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         dest="harness_scenarios",
         metavar="PATH",
-        help="Run each job of this scenario file or folder as a test. May be repeated.",
+        help="Run each job of this YAML scenario file, or folder of them, as a test. May be repeated.",
     )
-    group.addoption("--harness-strict", action="store_true", help="Let the warnings of scenarios fail their tests.")
+    group.addoption(
+        "--harness-strict", action="store_true", help="Fail a scenario's test if one of its checks gives a warning."
+    )
     group.addoption(
         "--harness-accept",
         action="append",
         default=[],
         metavar="CHECK:CODE",
-        help="This finding of a scenario, or reason for unverified, is intended. May be repeated.",
+        help="Report this problem of a scenario, but do not fail because of it. "
+        "The output shows each problem's CHECK:CODE in brackets. May be repeated.",
     )
 
 

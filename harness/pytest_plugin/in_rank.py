@@ -22,7 +22,7 @@ def call_test(context: Context, options: dict[str, Any]) -> Iterator[dict[str, A
         seed_everything(context.seed, data_parallel_rank=context.rank)
         returned = test(**parameters, **{name: getattr(context, name) for name in pickled.from_the_rank})
         if returned is not None:
-            pytest.fail(f"the test returned {returned!r}, and must return None; did you mean to assert it?")
+            pytest.fail(f"the test returned {returned!r}, but a test must return None; did you mean to assert it?")
     except (pytest.skip.Exception, unittest.SkipTest) as request:
         yield {"outcome": "skipped", "text": str(request)}
     except pytest.xfail.Exception as request:

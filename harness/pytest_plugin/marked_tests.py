@@ -44,14 +44,17 @@ def parametrize(metafunc: pytest.Metafunc, mark: pytest.Mark) -> None:
 def accept(item: pytest.Item, mark: pytest.Mark) -> None:
     """Refuses before any fixture is set up. A marked test never runs in pytest's own process."""
     if not isinstance(item, pytest.Function) or _SIZE not in _parameters(item):
-        _refuse("mark a function, or a method of a plain class, where it is defined; a unittest.TestCase is neither")
+        _refuse(
+            "this test cannot run on ranks. Put the mark on the definition of a test function, "
+            "or of a class that is not a unittest.TestCase."
+        )
     function = inspect.unwrap(item.function)
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-        _refuse("an async test cannot run on ranks; call asyncio.run in a plain function")
+        _refuse("an async test cannot run on ranks. Make it a plain function that calls asyncio.run.")
     _refuse_fixtures(item)
     for keyword in mark.kwargs:
         if keyword not in _KEYWORDS:
-            _refuse(f"unknown keyword {keyword!r}{suggestion(keyword, _KEYWORDS, 'keywords')}")
+            _refuse(f"there is no keyword {keyword!r}{suggestion(keyword, _KEYWORDS, 'keywords')}")
     try:
         item.stash[JOB] = job_of(_parameters(item)[_SIZE], mark.kwargs)
     except UsageError as error:
@@ -63,7 +66,7 @@ def job_of(world_size: Any, keywords: Any) -> Job:
     scenario = {"determinism": "off", **keywords, "world_size": world_size, "checks": ["liveness"]}
     jobs = load_jobs([scenario], {"liveness": CATALOG["liveness"]}, dict_label=_MARK)
     if len(jobs) > 1:
-        raise UsageError(f"{_MARK}: a keyword takes one value, not a list; write a test for each")
+        raise UsageError(f"{_MARK}: each keyword takes one value, not a list; write a test for each value")
     return jobs[0]
 
 
@@ -89,8 +92,8 @@ def _refuse_fixtures(item: pytest.Function) -> None:
         noun = "fixture" if len(fixtures) == 1 else "fixtures"
         _refuse(
             f"ranks cannot use the {noun} {wording.listing(fixtures)}, since fixtures live in pytest's own process.\n"
-            f"A marked test takes its parameters, and {wording.listing(FROM_THE_RANK)} unless a fixture "
-            "has that name. Make the value inside the test, or pass it with @pytest.mark.parametrize."
+            "Make the value inside the test, or pass it with @pytest.mark.parametrize.\n"
+            f"Each rank fills in the arguments {wording.listing(FROM_THE_RANK)}, unless a fixture has the same name."
         )
 
 
@@ -117,7 +120,7 @@ def call(item: pytest.Function) -> None:
     except Unverified as obstacle:
         if job.allow_unverified:
             pytest.skip(f"unverified: {obstacle.message}")
-        hint = "With allow_unverified=True in the mark, the test is skipped instead."
+        hint = "The test did not run. To skip it in this case, add allow_unverified=True to its mark."
         _fail(f"unverified: {obstacle.message} [{obstacle.reason}]\n{hint}")
     except (HarnessError, OSError) as error:
         _fail(f"the harness could not run the ranks: {error}")
@@ -168,7 +171,10 @@ def _judge(run: Run) -> None:
             )
         _fail("\n\n".join(parts))
     if unfinished := outcomes["unknown"] + outcomes["failed"]:
-        _fail(f"{wording.ranks(rank.rank for rank in unfinished)} exited before the end of the test")
+        _fail(
+            f"{wording.ranks(rank.rank for rank in unfinished)} exited before the end of the test; "
+            "look for a call of os._exit or sys.exit"
+        )
     if outcomes["xfailed"]:
         pytest.xfail(outcomes["xfailed"][0].observations[-1]["text"])
     if outcomes["skipped"]:

@@ -126,8 +126,8 @@ def _pickled_parameter(name: str, value: Any, owners: list[Any]) -> bytes | int:
             if written is value:
                 return index
         raise pytest.fail.Exception(
-            f"@pytest.mark.ranks: the parameter {name} cannot reach the ranks ({error}). "
-            "Use a value that can be pickled, or list it in @pytest.mark.parametrize.",
+            f"@pytest.mark.ranks: the parameter {name} cannot be sent to the ranks ({error}). "
+            "Use a value that can be pickled, or write it directly in @pytest.mark.parametrize.",
             pytrace=False,
         ) from None
 

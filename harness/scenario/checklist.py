@@ -77,5 +77,5 @@ def _pairs(node: YamlValue) -> list[tuple[str, YamlValue]]:
                 "indent an option further than its check's name, and start another check with a dash",
             )
         else:
-            raise item.error("checks", f"expected a name, or a name with options, got {item.describe()}")
+            raise item.error("checks", f"this must be the name of a check, but it is {item.describe()}")
     return pairs

@@ -43,8 +43,11 @@ class JobBuilder:
         if not per_node:
             return build(world_size, nodes)
         if world_size % per_node or ("nodes" in values and world_size != nodes * per_node):
-            of_nodes = f"{count(nodes, 'node')} of" if "nodes" in values else "a whole number of nodes with"
-            message = f"world_size {world_size} is not {of_nodes} {count(per_node, 'rank')}; remove world_size"
+            on_nodes = count(nodes, "node") if "nodes" in values else "a whole number of nodes"
+            message = (
+                f"world_size {world_size} is not {on_nodes} with {count(per_node, 'rank')} on each; "
+                "change world_size, or remove it"
+            )
             raise self._error(["ranks_per_node"], message)
         return replace(build(world_size, world_size // per_node), states_nodes=True)
 
@@ -110,9 +113,12 @@ class JobBuilder:
         values = self.cell.values
         for key in ("strategy", "precision"):
             if written.is_script and key in values:
-                raise self._error([key], "it describes built-in workloads, and a script sets its own; remove it")
+                raise self._error([key], "this key applies only to built-in workloads, not to a script; remove it")
             if getattr(written, key):
-                raise self._error(["workload", key], "move it to the top level of the scenario")
+                raise self._error(
+                    ["workload", key],
+                    "this key does not belong under `workload`; move it to the top level of the scenario",
+                )
         if written.is_script:
             return Script(None, steps=DEFAULT_STEPS)
         strategy = values.get("strategy", "ddp")
@@ -130,7 +136,7 @@ class JobBuilder:
         if ranks_per_node > limits.MAX_RANKS_PER_NODE:
             raise self._error(
                 ["world_size"],
-                f"{ranks_per_node:,} ranks on one node is past the limit of {limits.MAX_RANKS_PER_NODE}; "
+                f"{ranks_per_node:,} ranks on one node are past the limit of {limits.MAX_RANKS_PER_NODE}; "
                 "use fewer ranks or more nodes",
             )
         if job.world_size % job.model_parallel_size:
@@ -140,9 +146,15 @@ class JobBuilder:
                 f"use a world_size that is a multiple of {job.model_parallel_size}",
             )
         if job.cuda_on_cpu == "on" and (job.backend == "nccl" or job.device == "cuda"):
-            raise self._error(["cuda_on_cpu"], "this job runs on real GPUs; remove the key, or use backend gloo")
+            raise self._error(
+                ["cuda_on_cpu"],
+                "this job asks for real GPUs, so its CUDA calls cannot run on the CPU; "
+                "leave this out, or use backend gloo and device cpu",
+            )
         if job.backend == "nccl" and job.device == "cpu":
-            raise self._error(["device"], "nccl carries CUDA tensors only; remove device, or use backend gloo")
+            raise self._error(
+                ["device"], "the backend nccl works only with CUDA tensors; remove `device`, or use backend gloo"
+            )
 
     def _check_faults(self, job: Job) -> None:
         for index, fault in enumerate(job.faults):
@@ -150,18 +162,22 @@ class JobBuilder:
             self._check_index(["faults", index, "peer"], fault.peer, job.world_size)
             self._check_index(["faults", index, "node"], fault.node, job.nodes)
             if fault.node is not None and job.nodes == 1:
-                raise self._error(["faults", index], f"{fault.kind} needs a second node; set nodes to 2 or more")
+                raise self._error(
+                    ["faults", index], f"the fault {fault.kind} needs a second node; set `nodes` to 2 or more"
+                )
             if fault.step > job.workload.steps:
                 raise self._error(
                     ["faults", index, "step"],
-                    f"step {fault.step} never comes, as the workload takes {count(job.workload.steps, 'step')}; "
+                    f"step {fault.step} is never reached, as the workload takes {count(job.workload.steps, 'step')}; "
                     "use an earlier step, or raise workload.steps",
                 )
         if job.expect:
             self._check_index(["expect", "rank"], job.expect.rank, job.world_size)
             if job.expect.fail not in job.checks:
-                hint = suggestion(job.expect.fail, job.checks, "job's checks")
-                raise self._error(["expect", "fail"], f"{quoted(job.expect.fail)} is not among the checks{hint}")
+                hint = suggestion(job.expect.fail, job.checks, "checks")
+                raise self._error(
+                    ["expect", "fail"], f"{quoted(job.expect.fail)} is not among the checks that this job runs{hint}"
+                )
 
     def _check_index(self, path: list[str | int], index: int | None, total: int) -> None:
         if index is not None and index >= total:
@@ -194,7 +210,7 @@ class JobBuilder:
 
     def _which_job(self) -> str:
         is_matrix = any(len(getattr(self.scenario, key)) > 1 for key in self.cell.values)
-        return f" (in job {self.cell.name}; `exclude` leaves a job out)" if is_matrix else ""
+        return f" (this is in the job {self.cell.name}, which the key `exclude` can leave out)" if is_matrix else ""
 
 
 def _fault(written: WrittenFault) -> Fault:

@@ -103,9 +103,9 @@ def _selected(found: list[tuple[Job, str]], only: Sequence[str]) -> list[Job]:
     for job, where in found:
         key = job.name.casefold()  # each is a folder, and some file systems ignore case
         if key in places:
-            remedy = "give each list different values"
+            remedy = "remove the value that a list repeats"
             if places[key] != where:
-                remedy = f"the other is from {places[key]}; give each scenario its own `name`"
+                remedy = f"the other is from {places[key]}, so give each scenario its own `name`"
             raise UsageError(f"{where or '--set'}: two jobs are named {quoted(job.name)}; {remedy}")
         places[key] = where
     jobs = [job for job, _ in found]
@@ -176,7 +176,11 @@ def _checks(
     for override in overrides:
         listed = assign_option(listed, override, catalog)
         if selection and override.check not in (ALWAYS, *selection):
-            raise override.value.error("", f"--checks leaves {override.check} out; add it there, or drop this --set")
+            raise override.value.error(
+                "",
+                f"the check {override.check} does not run, because --checks leaves it out; "
+                "add it there, or drop this --set",
+            )
     listed = {ALWAYS: YamlValue(root.where, entries={})} | listed
     if selection:
         listed = {name: listed.get(name, YamlValue("--checks", entries={})) for name in (ALWAYS, *selection)}

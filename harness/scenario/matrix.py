@@ -36,7 +36,9 @@ def cells(scenario: Scenario, root: YamlValue, default_name: str) -> list[Cell]:
     if (total := math.prod(lengths.values())) > limits.MAX_JOBS:
         factors = " x ".join(f"{length} {key}" for key, length in lengths.items())
         raise axes[max(lengths, key=lengths.__getitem__)].error(
-            "", f"the matrix has {total:,} jobs ({factors}), past the limit of {limits.MAX_JOBS:,}; shorten a list"
+            "",
+            f"the lists combine into {total:,} jobs ({factors}), "
+            f"which is past the limit of {limits.MAX_JOBS:,}; shorten a list",
         )
     excluded = [_excluded_indices(entry, index, scenario, root) for index, entry in enumerate(scenario.exclude)]
     labels = {key: _labels(axes[key].as_list()) for key in lengths}
@@ -49,7 +51,7 @@ def cells(scenario: Scenario, root: YamlValue, default_name: str) -> list[Cell]:
         name = _folder_name([scenario.name or default_name, *(labels[key][chosen[key]] for key in lengths)])
         found.append(Cell(name, {key: getattr(scenario, key)[index] for key, index in chosen.items()}, written))
     if not found:
-        raise (root.get("exclude") or root).error("exclude", "it leaves no job; remove an entry")
+        raise (root.get("exclude") or root).error("exclude", "every job is excluded; remove an entry")
     return found
 
 
@@ -57,7 +59,9 @@ def _excluded_indices(entry: MatrixAxes, index: int, scenario: Scenario, root: Y
     """For each key of an `exclude` entry, the places in that axis that it matches."""
     item = (root.get("exclude") or root).as_list()[index]
     if not entry.model_fields_set:
-        raise item.error(f"exclude[{index}]", "expected keys of the matrix, as in {world_size: 3}, got none")
+        raise item.error(
+            f"exclude[{index}]", "this entry is empty; give it the values to leave out, as in {world_size: 3}"
+        )
     matches = {}
     for key in filter(entry.model_fields_set.__contains__, MatrixAxes.model_fields):
         axis, written, place = root.get(key), item.get(key) or item, f"exclude[{index}].{key}"
@@ -68,7 +72,7 @@ def _excluded_indices(entry: MatrixAxes, index: int, scenario: Scenario, root: Y
         # --set may narrow an axis so that an entry is left with nothing to do. In the file, that is a slip.
         if not matches[key] and not axis.where.startswith("--"):
             choices = ", ".join(_label(item) for item in axis.as_list()[:30])
-            raise written.error(place, f"it matches no {key} of the scenario; those are {choices}")
+            raise written.error(place, f"this matches no {key} of the scenario; use one of these: {choices}")
     return matches
 
 

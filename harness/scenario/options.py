@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+NO_VALUE = "this key has no value; give it one, or remove it"
+
 
 class Options(BaseModel):
     """Give each field a description: it goes into the JSON Schema."""
@@ -44,7 +46,7 @@ def _as_words(value: Any) -> Any:
     try:
         return shlex.split(value) if isinstance(value, str) else value
     except ValueError:
-        raise ValueError("a quote is not closed; write the arguments as a list") from None
+        raise ValueError("a quote is not closed; close it, or write the arguments as a list") from None
 
 
 def _lowercase(value: Any) -> Any:
@@ -71,7 +73,7 @@ class Shorthand(BaseModel):
     @classmethod
     def _expand(cls, value: Any) -> Any:
         if value is None:
-            raise ValueError("expected a value, got none; give one, or remove the key")
+            raise ValueError(NO_VALUE)
         return value if isinstance(value, dict | BaseModel) else {cls.key_of(value): value}
 
 
@@ -112,7 +114,7 @@ def _seconds(value: Any) -> Any:
     amounts = _AMOUNT.findall(text) if len(text) <= 50 else []
     is_bare = len(amounts) == 1 and not amounts[0][1]
     if not amounts or _AMOUNT.sub("", text) or not (is_bare or all(unit in _UNITS for _, unit in amounts)):
-        raise ValueError(f"expected seconds, or a time such as 90s, 2m or 1h30m, got {quoted(value)}")
+        raise ValueError(f"this must be a time such as 90s, 2m or 1h30m, but it is {quoted(value)}")
     return sum(float(number) * _UNITS[unit or "s"] for number, unit in amounts)
 
 
@@ -122,9 +124,11 @@ def _auto_or_number(value: Any, as_number: ValidatorFunctionWrapHandler) -> Any:
 
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[^\s=]+", name):
-        raise ValueError("a variable's name holds no space and no '='; write NAME: value")
+        raise ValueError("a variable's name may not hold a space or '='; write it as `NAME: value`")
     if _LAUNCHERS_OWN.fullmatch(name):
-        raise ValueError("the harness sets this variable for each rank; remove it, and use world_size and nodes")
+        raise ValueError(
+            "the harness sets this variable for each rank; remove it, and choose the ranks with world_size and nodes"
+        )
     return name
 
 
@@ -133,7 +137,7 @@ def check_and_code(value: Any) -> str:
         value = ":".join(map(str, *value.items()))
     parts = [canonical(part) for part in str(value).split(":")]
     if len(parts) != 2 or not all(re.fullmatch(r"\w+", part) for part in parts):
-        raise ValueError(f"expected CHECK:CODE, as in repeatable:not_seeded, got {quoted(str(value))}")
+        raise ValueError(f"this must be CHECK:CODE, as in repeatable:not_seeded, but it is {quoted(str(value))}")
     return ":".join(parts)
 
 

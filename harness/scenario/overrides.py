@@ -11,6 +11,7 @@ from harness.scenario.options import Shorthand
 from harness.scenario.spelling import canonical, quoted
 from harness.scenario.workload import WrittenWorkload
 from harness.scenario.yaml_reader import YamlValue, checked_text, flag_for, from_python, parse, too_deep
+from harness.wording import count
 
 _SHORTHANDS: dict[str, type[Shorthand]] = {
     "workload": WrittenWorkload,
@@ -35,7 +36,7 @@ def read_override(text: str) -> Override:
     key, equals, written = checked_text(text, "--set").partition("=")
     keys = tuple(part.strip() for part in key.split("."))
     if not equals or not all(keys):
-        raise UsageError(f"--set: expected KEY=VALUE, as in workload.steps=5, got {quoted(text)}")
+        raise UsageError(f"--set: this must be KEY=VALUE, as in workload.steps=5, but it is {quoted(text)}")
     where = f"--set {key[:80]}"
     if len(keys) > limits.MAX_DEPTH:
         raise too_deep(where)
@@ -62,7 +63,9 @@ def assign(current: YamlValue, keys: Sequence[str], value: YamlValue, parent: st
         return replace(current, items=_assign_in_list(current.items, keys, value, parent))
     if current.is_scalar and not current.is_null:
         if parent not in _SHORTHANDS:
-            raise value.error("", f"{parent} is {current.describe()} and has no keys; set it as a whole")
+            raise value.error(
+                "", f"{parent} is the single value {current.describe()}, with no keys under it; set {parent} itself"
+            )
         current = YamlValue(current.where, entries={_SHORTHANDS[parent].key_of(current.scalar): current})
     if parent != "env":
         key = current.key_for(canonical(key)) or key
@@ -86,5 +89,5 @@ def _assign_in_list(items: list[YamlValue], keys: Sequence[str], value: YamlValu
         return [assign(item, keys, value, parent) for item in items or [YamlValue(value.where)]]
     index = int(keys[0])
     if index >= len(items):
-        raise value.error("", f"{parent} has no item {index}; it has {len(items)}, counted from 0")
+        raise value.error("", f"{parent} has no item {index}; it has {count(len(items), 'item')}, numbered from 0")
     return [*items[:index], assign(items[index], keys[1:], value, parent), *items[index + 1 :]]

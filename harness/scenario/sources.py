@@ -50,7 +50,7 @@ def documents(sources: Sequence[ScenarioSource], dict_label: str) -> Iterator[Do
                     for root in roots:
                         yield Document(root, absolute.parent, path.stem, path, shares_file=len(roots) > 1)
         else:
-            raise UsageError(f"expected a scenario's path, or a dict of its keys, got a {type(source).__name__}")
+            raise UsageError(f"a scenario must be a path or a dict, but this one is of type {type(source).__name__}")
 
 
 def as_json(value: Any, where: str) -> str:
@@ -70,7 +70,7 @@ def scenario_files(source: str | os.PathLike[str]) -> list[Path]:
     if not os.fspath(source):
         raise UsageError("the scenario's path is empty; name a file or a folder")
     if "\n" in os.fspath(source) or "\0" in os.fspath(source):
-        raise UsageError(f"expected a scenario's path, got {quoted(os.fspath(source))}; save the text in a file")
+        raise UsageError(f"{quoted(os.fspath(source))} is not a path; save the scenario in a file, and name that file")
     path = Path(source)
     if path.suffix == ".py":
         raise UsageError(f"{path}: this is a script, not a scenario; to check it, use: harness check {path}")
@@ -92,10 +92,12 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except FileNotFoundError:
         neighbours = [str(file) for file in _scenarios_in(path.parent)] if os.access(path.parent, os.R_OK) else []
-        hint = suggestion(str(path), neighbours, "scenarios there") if neighbours else ""
-        raise UsageError(f"{path}: no such file or folder{hint}") from None
+        hint = suggestion(str(path), neighbours, "scenarios there") if neighbours else "; check the path"
+        raise UsageError(f"{path}: there is no such file or folder{hint}") from None
     except OSError as error:
-        raise UsageError(f"{path}: cannot read it: {error.strerror}") from None
+        raise UsageError(
+            f"{path}: this cannot be read ({error.strerror}); check the path and its permissions"
+        ) from None
 
 
 def _scenarios_in(folder: Path) -> list[Path]:
@@ -106,12 +108,16 @@ def _scenarios_in(folder: Path) -> list[Path]:
 def _mappings(text: str, name: str) -> list[YamlValue]:
     roots = parse_all(text, lambda line: f"{name}:{line}")
     if not roots:
-        remedy = "expected keys such as `world_size: 2` (`harness init` writes some)"
+        remedy = "add keys such as `world_size: 2`, or let `harness init` write a scenario"
         raise UsageError(f"{name}:1: the scenario is empty; {remedy}")
     for root in roots:
         if root.entries is None:
-            raise root.error("", f"expected keys with values, such as `world_size: 2`, got {root.describe()}")
+            raise root.error(
+                "", f"a scenario must be keys with values, such as `world_size: 2`, but this is {root.describe()}"
+            )
         # Or a stray `---` would run half a scenario with defaults for the other half.
         if len(roots) > 1 and root.get("name") is None:
-            raise root.error("", "`---` splits this file into several scenarios; give each a `name`, or remove it")
+            raise root.error(
+                "", "`---` splits this file into several scenarios; give each a `name`, or remove the `---`"
+            )
     return roots

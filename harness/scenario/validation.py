@@ -14,9 +14,11 @@ from pydantic import BaseModel, ValidationError
 
 from harness.errors import UsageError
 from harness.scenario.model import Scenario
+from harness.scenario.options import NO_VALUE
 from harness.scenario.spelling import canonical, nearest, suggestion
 from harness.scenario.workload import WrittenWorkload
 from harness.scenario.yaml_reader import YamlValue
+from harness.wording import count
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 _MOST_ERRORS = 10
-_EXPECTED = {
+_TYPE_NAMES = {
     "int": "a whole number",
     "float": "a number",
     "finite": "a finite number",
@@ -32,8 +34,8 @@ _EXPECTED = {
     "string": "text",
     "list": "a list",
     "tuple": "a list",
-    "dict": "a mapping",
-    "model": "a mapping",
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
 }
 _OTHER_TOOLS_WORDS = {
     **dict.fromkeys(("nproc", "nprocs", "num_processes", "ranks", "devices", "gpus"), "world_size"),
@@ -88,7 +90,7 @@ class Coercion:
                 continue
             name = canonical(key) if canonical(key) in annotations else key
             if first := self.written.get((*path, name)):
-                raise written.error(dotted((*path, name)), f"duplicate key, also given at {first.where}; keep one")
+                raise written.error(dotted((*path, name)), f"this key is already given at {first.where}; keep only one")
             fields[name] = self.value(written, annotations.get(name, [Any]), (*path, name))
             if written.is_null and name in annotations:
                 fields[name] = _emptiness(_alternatives(annotations[name]))
@@ -160,7 +162,7 @@ def validate(written: YamlValue, model: type[ModelT], path: KeyPath = ()) -> Mod
             messages[place] = str(coercion.written[place].error(dotted(place), _explain(details, place, coercion)))
     lines = [messages[place] for place in coercion.written if place in messages]
     if len(lines) > _MOST_ERRORS:
-        lines[_MOST_ERRORS:] = [f"and {len(lines) - _MOST_ERRORS:,} more"]
+        lines[_MOST_ERRORS:] = [f"This list leaves out {count(len(lines) - _MOST_ERRORS, 'more error')}."]
     raise UsageError("\n".join(lines))
 
 
@@ -175,42 +177,45 @@ def _locate(details: "ErrorDetails", path: KeyPath, coercion: Coercion) -> KeyPa
 def _explain(details: "ErrorDetails", place: KeyPath, coercion: Coercion) -> str:
     kind, context = details["type"], details.get("ctx", {})
     written = coercion.written[place]
-    got = written.describe()
     if kind == "extra_forbidden":
         return _unknown_key(str(details["loc"][-1]), place, coercion.known_keys.get(place[:-1], []))
-    if kind == "model_type" and place[:1] == ("checks",) and len(place) == 2:
-        return f"expected options as `key: value`, got {got}; to run a check, name it, and to leave it out, remove it"
     if kind == "missing":
-        return f"the key {details['loc'][-1]!r} is required"
+        return f"the key {details['loc'][-1]!r} is missing; add it"
     if kind in ("value_error", "assertion_error"):
         return str(context["error"])
+    if kind in ("too_short", "string_too_short") and context["min_length"] == 1:
+        return NO_VALUE
+
+    def must_be(what: str, remedy: str = "") -> str:
+        return f"this must be {what}, but it is {written.describe()}" + (f"; {remedy}" if remedy else "")
+
+    if kind == "model_type" and place[:1] == ("checks",) and len(place) == 2:
+        remedy = "to run a check, write its name alone, and to leave it out, remove it"
+        return must_be("the check's options, each as `key: value`", remedy)
     if kind in ("literal_error", "enum"):
         meant = nearest(written.text, re.findall("'([^']*)'", context["expected"]))
-        return f"expected {context['expected']}, got {got}" + (f"; did you mean {meant!r}?" if meant else "")
-    if kind in ("too_short", "string_too_short") and context["min_length"] == 1:
-        return "expected a value, got none; give one, or remove the key"
+        return must_be(context["expected"], f"did you mean {meant!r}?" if meant else "")
     for bound, words in _BOUNDS.items():
         if bound in context:
-            return f"expected {words} {context[bound]:,.12g}, got {got}"
-    if kind.endswith(("_type", "_parsing", "_from_float", "_number")) and (noun := _EXPECTED.get(kind.split("_")[0])):
-        is_flat_list = "," in written.text and kind.startswith(("int", "float"))
-        remedy = "; `auto` gives each GPU a rank" * (place[:1] == ("world_size",) and written.text[:1].isalpha())
-        return f"expected {noun}, got {got}" + (
-            "; use no comma in a number, and [a, b] for a list" * is_flat_list or remedy
-        )
-    return f"{details['msg'][:1].lower()}{details['msg'][1:]}, got {got}"
+            return must_be(f"{words} {context[bound]:,.12g}")
+    if kind.endswith(("_type", "_parsing", "_from_float", "_number")) and (noun := _TYPE_NAMES.get(kind.split("_")[0])):
+        if "," in written.text and kind.startswith(("int", "float")):
+            return must_be(noun, "write a number without commas, and a list as [a, b]")
+        return must_be(f"{noun} or auto" if place[:1] == ("world_size",) else noun)
+    return f"{details['msg'][:1].lower()}{details['msg'][1:]}, but it is {written.describe()}"
 
 
 def _unknown_key(key: str, place: KeyPath, known: list[str]) -> str:
+    unknown = "there is no such key"
     if re.search("[:=]", key):
-        return "unknown key; write a key, a colon, a space and then the value"
+        return f"{unknown}; write a key, a colon, a space and then the value"
     meant = _OTHER_TOOLS_WORDS.get(canonical(key), canonical(key))
     if meant in known:
-        return f"unknown key; did you mean {meant!r}?"
+        return f"{unknown}; did you mean {meant!r}?"
     if len(place) == 1 and meant in WrittenWorkload.model_fields:
-        return f"unknown key; did you mean 'workload.{meant}'? It stands indented under workload"
+        return f"{unknown} at the top level; did you mean 'workload.{meant}'? In a file, indent it under `workload:`"
     if place[:-1] == ("workload",) and meant in Scenario.model_fields:
-        return f"unknown key; {meant} stands at the top level of the scenario"
+        return f"{unknown} under `workload`; put {meant} at the top level of the scenario"
     if not known:
-        return "unknown key; this check takes no options"
-    return "unknown key" + suggestion(key, known, "keys")
+        return "this check takes no options; remove the key"
+    return unknown + suggestion(key, known, "keys")

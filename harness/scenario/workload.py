@@ -56,13 +56,17 @@ class WrittenWorkload(Shorthand, shapes.Shape):
     script: NonEmptyText | None = Field(None, description="A training script, relative to the scenario file.")
     module: NonEmptyText | None = Field(None, description="A module to run, as with python -m.")
     args: ScriptArguments = Field(
-        [], description="May hold {seed}, {world_size}, {global_batch}, {per_rank_batch} and {steps}."
+        [],
+        description="The script's arguments. "
+        "{seed}, {world_size}, {global_batch}, {per_rank_batch} and {steps} are filled in.",
     )
-    steps: StepNumber | None = Field(None, description="Stop after this many optimizer steps (20).")
-    global_batch: int | None = Field(None, ge=1, description="Samples in one step, over all ranks.")
-    preseed: bool = Field(False, description="Seed the generators before the script starts.")
-    strategy: StrategyName | None = Field(None, description="In compare.against only: this built-in's own strategy.")
-    precision: PrecisionName | None = Field(None, description="In compare.against only: this built-in's own precision.")
+    steps: StepNumber | None = Field(None, description="Stop after this many optimizer steps (default 20).")
+    global_batch: int | None = Field(None, ge=1, description="The number of samples in one step, over all ranks.")
+    preseed: bool = Field(False, description="Seed the random number generators before the script starts.")
+    strategy: StrategyName | None = Field(None, description="The strategy of the built-in workload in compare.against.")
+    precision: PrecisionName | None = Field(
+        None, description="The precision of the built-in workload in compare.against."
+    )
 
     @classmethod
     def key_of(cls, value: Any) -> str:
@@ -76,16 +80,18 @@ class WrittenWorkload(Shorthand, shapes.Shape):
     def _is_of_one_kind(self) -> "WrittenWorkload":
         kinds = [key for key in ("name", "script", "module") if getattr(self, key)]
         if len(kinds) > 1:
-            raise ValueError(f"{listing(kinds)} exclude each other; keep one")
+            raise ValueError(f"a workload takes only one of the keys {listing(kinds)}; keep one")
         for key in _BUILT_IN_KEYS if self.is_script else _SCRIPT_KEYS:
             if getattr(self, key):
                 raise ValueError(
-                    f"{key} describes built-in workloads, not a script; remove it"
+                    f"`{key}` applies only to built-in workloads, not to a script; remove it"
                     if self.is_script
-                    else f"{key} applies to a script; add the key script or module, or remove it"
+                    else f"`{key}` applies only to a script; add the key `script` or `module`, or remove `{key}`"
                 )
         if self.module and not all(part.isidentifier() for part in self.module.split(".")):
-            raise ValueError(f"expected a module such as my.train, got {quoted(self.module)}; for a file use script")
+            raise ValueError(
+                f"{quoted(self.module)} is not a module name such as my.train; to run a file, give it as the script"
+            )
         return self
 
 
@@ -128,7 +134,7 @@ def resolve_workload(written: WrittenWorkload, job: Job) -> Workload:
 
 def _check_size(name: str, size: shapes.Sizes, global_batch: int) -> None:
     """Lower bounds: the ranks would die of what passes them, and that would read as a fault of the machine."""
-    limit = f"past the limit of {limits.MAX_ELEMENTS:,} elements; use less"
+    limit = f"past the limit of {limits.MAX_ELEMENTS:,} elements; use smaller sizes"
     if size.depth * size.width**2 > limits.MAX_ELEMENTS:
         message = f"width {size.width:,} and depth {size.depth:,} make weights {limit}"
         raise WorkloadError(message, "workload.width", "workload.depth")
@@ -201,14 +207,17 @@ def fill_placeholders(
             return match[0][1:-1]
         if name != meant:
             raise WorkloadError(
-                f"unknown placeholder {match[0]}; did you mean {{{meant}}}? "
-                f"To pass it on as it is, write {{{match[0]}}}",
+                f"there is no placeholder {match[0]}; did you mean {{{meant}}}? "
+                f"To pass it to the script unchanged, write {{{match[0]}}}",
                 "workload.args",
             )
         if name in values:
             return str(values[name])
         if global_batch is None:
-            message = f"{match[0]} needs a global batch; set workload.global_batch, or give --global-batch"
+            message = (
+                f"{match[0]} needs a global batch size; "
+                "set workload.global_batch, or give --global-batch to `harness check`"
+            )
             raise WorkloadError(message, "workload.args")
         return str(global_batch if name == "global_batch" else per_rank_batch(global_batch, data_parallel_size))
 

@@ -68,10 +68,10 @@ class YamlValue:
         return replace(self, entries={k: v for k, v in (self.entries or {}).items() if canonical(k) != name})
 
     def describe(self) -> str:
-        """What stands here, for "expected X, got Y"."""
+        """Ends a sentence such as "this must be a number, but it is ..."."""
         if not self.is_scalar:
             return "a list" if self.items is not None else "a mapping"
-        return "no value" if self.is_null else quoted(self.text)
+        return "empty" if self.is_null else quoted(self.text)
 
     def error(self, key: str, message: str) -> UsageError:
         """As in "s.yaml:3: seed: ...". The key is left out where the option already names it."""
@@ -93,7 +93,9 @@ def from_python(value: Any, where: str, depth: int = 1) -> YamlValue:
         return YamlValue(where, entries={str(key): from_python(item, where, depth + 1) for key, item in value.items()})
     if isinstance(value, list | tuple | range):
         if len(value) > limits.MAX_VALUES:
-            raise UsageError(f"{where}: a list of {len(value):,} values is past the limit of {limits.MAX_VALUES:,}")
+            raise UsageError(
+                f"{where}: a list of {len(value):,} values is past the limit of {limits.MAX_VALUES:,}; shorten it"
+            )
         return YamlValue(where, items=[from_python(item, where, depth + 1) for item in value])
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -103,18 +105,23 @@ def from_python(value: Any, where: str, depth: int = 1) -> YamlValue:
         return YamlValue(where, value, str(value).lower())
     if isinstance(value, int | float | str):
         return YamlValue(where, value, checked_text(str(value), where))
-    raise UsageError(f"{where}: expected text, numbers, lists and mappings only, got a {type(value).__name__}")
+    raise UsageError(
+        f"{where}: a scenario holds only text, numbers, lists and dicts, "
+        f"but this one holds a value of type {type(value).__name__}"
+    )
 
 
 def checked_text(text: str, where: str) -> str:
     """Text becomes arguments, variables and JSON, and none of those can carry these characters."""
     if "\0" in text or text.encode(errors="replace").decode() != text:
-        raise UsageError(f"{where}: {quoted(text)} holds a NUL or is not valid Unicode; retype it")
+        raise UsageError(f"{where}: {quoted(text)} holds a NUL character or is not valid Unicode; retype it")
     return text
 
 
 def too_deep(where: str) -> UsageError:
-    return UsageError(f"{where}: lists and mappings nest past the limit of {limits.MAX_DEPTH} levels")
+    return UsageError(
+        f"{where}: lists and mappings are nested past the limit of {limits.MAX_DEPTH} levels; nest them less deeply"
+    )
 
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -123,7 +130,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]+")
 _LONGEST_NUMBER = 100
-_NO_BREAK_SPACE = "found a no-break space (U+00A0); use ordinary spaces, or quote the text"
+_NO_BREAK_SPACE = "there is a no-break space (U+00A0) here; use ordinary spaces, or quote the text"
 _CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
@@ -144,7 +151,7 @@ def parse(text: str, where: Callable[[int], str]) -> YamlValue:
     """The one document in `text`; a null value if there is none."""
     first, *others = parse_all(text, where) or [YamlValue(where(1))]
     if others:
-        raise others[0].error("", "expected one value, but a second YAML document starts here")
+        raise others[0].error("", "this must be one value, but a second YAML document starts here; remove the `---`")
     return first
 
 
@@ -163,20 +170,22 @@ def parse_all(text: str, where: Callable[[int], str]) -> list[YamlValue]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(
-            f"{where(line)}: YAML allows no control character U+{error.character:04X}; remove it"
+            f"{where(line)}: YAML does not allow the control character U+{error.character:04X}; remove it"
         ) from None
     except (ValueError, OverflowError) as error:  # an escape such as "\UFFFFFFFF"
-        raise UsageError(f"{where(1)}: not valid YAML: {error}") from None
+        raise UsageError(
+            f"{where(1)}: a backslash escape is not valid ({error}); put that text in single quotes"
+        ) from None
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, line: str) -> str:
     if "'\\t'" in (error.problem or "") or line.lstrip(" ").startswith("\t"):
-        return "found a tab, which YAML does not allow here; use spaces"
+        return "YAML does not allow a tab here; use spaces"
     if "\xa0" in line:
         return _NO_BREAK_SPACE
     if line.lstrip().startswith("```"):
-        return "found a Markdown code fence; remove the lines with ```"
-    problem = f"not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}"
+        return "this line is a Markdown code fence; remove the lines with ```"
+    problem = f"this is not valid YAML ({', '.join(filter(None, [error.context, error.problem]))})"
     if "mapping values are not allowed" in (error.problem or ""):
         return f"{problem}; check the indentation, put a space after each key's colon, and quote text that holds ': '"
     if "flow" in (error.context or "") and re.search(r"[^\s\[,\"']\{|\}[^\s\],\"']", line):
@@ -226,13 +235,15 @@ class _ValueBuilder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise UsageError(
-                    f"{where}: the alias *{event.anchor} has no anchor that ends before it; "
-                    "define one above, or quote text that starts with *"
+                    f"{where}: the alias *{event.anchor} refers to no earlier value; "
+                    f"mark one above with &{event.anchor}, or quote text that starts with *"
                 )
             return self._anchors[event.anchor]
         tag = getattr(event, "tag", None)
         if tag not in _PLAIN_TAGS:
-            raise UsageError(f"{where}: a scenario is plain data; remove the tag {quoted(str(tag))}, or quote the text")
+            raise UsageError(
+                f"{where}: a scenario may not use the YAML tag {quoted(str(tag))}; remove it, or quote the text"
+            )
         if isinstance(event, yaml.ScalarEvent):
             text = checked_text(event.value, where)
             if not event.style:
@@ -259,15 +270,15 @@ def _entries(keys_and_values: list[YamlValue]) -> dict[str, YamlValue]:
     merged: dict[str, YamlValue] = {}
     for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
         if not key.is_scalar:
-            raise key.error("", f"expected a key, got {key.describe()}; quote text that holds braces")
+            raise key.error("", f"a key must be text, but this one is {key.describe()}; quote text that holds braces")
         if key.text == "<<":
             # By identity, or one large anchor named many times would be copied as often.
             for source in {id(source): source for source in value.as_list()}.values():
                 if source.entries is None:
-                    raise key.error("<<", f"expected a mapping to merge, got {source.describe()}")
+                    raise key.error("<<", f"only a mapping can be merged, but this is {source.describe()}")
                 merged = source.entries | merged
         elif key.text in own:
-            raise key.error(key.text, f"duplicate key, first given at {own[key.text].where}; keep one")
+            raise key.error(key.text, f"this key is already given at {own[key.text].where}; keep only one")
         else:
             own[key.text] = replace(value, where=key.where)
     return merged | own

@@ -58,8 +58,8 @@ def test_unverified_is_false():
     [
         ({"worldsize": 2}, {}, "did you mean 'world_size'"),
         ([], {}, "no scenario was given"),
-        (SHORT, {"overrides": ["seed=1"]}, "expected a dict"),
-        (SHORT, {"overrides": {"seed": object()}}, r"overrides\['seed'\]: expected text, numbers"),
+        (SHORT, {"overrides": ["seed=1"]}, "must be a dict"),
+        (SHORT, {"overrides": {"seed": object()}}, r"overrides\['seed'\]: a scenario holds only text"),
         (SHORT, {"checks": ["pariti"]}, "did you mean 'parity'"),
     ],
 )
@@ -83,6 +83,7 @@ import harness
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
 torch.ones(256, 256, requires_grad=True).mm(torch.ones(256, 256)).sum().backward()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if psutil.MACOS else "lo"
+os.environ["HOST_PID"] = str(os.getpid())
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 before = torch.get_rng_state().tolist(), dict(os.environ), signal.getsignal(signal.SIGTERM)
 scenario = {"checks": ["replicas"], "workload": {"steps": 2}}
@@ -100,8 +101,8 @@ assert before == (torch.get_rng_state().tolist(), dict(os.environ), signal.getsi
 assert dist.get_world_size() == 1
 print(psutil.Process().children(recursive=True))
 """
-# Ctrl-C for the host, which is the parent of the fork server.
-STUCK = "import os, psutil, signal, time; os.kill(psutil.Process().parent().ppid(), signal.SIGINT); time.sleep(600)"
+# Ctrl-C for the process that called `harness.run`.
+STUCK = "import os, signal, time; os.kill(int(os.environ['HOST_PID']), signal.SIGINT); time.sleep(600)"
 
 
 def test_from_a_thread_and_through_ctrl_c_in_a_process_that_uses_torch():

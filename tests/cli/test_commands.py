@@ -49,7 +49,7 @@ def test_list_json_is_a_github_matrix_on_one_line(harness):
         ("list s.yaml --json --backend auto", "no job uses auto, so the matrix is empty"),
         pytest.param(f"list s.yaml --json --set 'seed={list(range(65))}'", "260 jobs are past GitHub's", id="256"),
         ("s.yaml --job s-4-gloo", "there is no job 's-4-gloo'; did you mean"),
-        ("--out o s.yaml --set backend=mpi", "--set backend: expected 'gloo', 'nccl' or 'auto'"),
+        ("--out o s.yaml --set backend=mpi", "--set backend: this must be 'gloo', 'nccl' or 'auto'"),
         ("s.yml", "did you mean 's.yaml'?"),
         ("run s.yaml --checks replica", "did you mean 'replicas'?"),
         ("run s.yaml --checks ,", "--checks: expected names"),
@@ -62,15 +62,15 @@ def test_list_json_is_a_github_matrix_on_one_line(harness):
         ("check nowhere.py", "error: there is no script 'nowhere.py'"),
         ("check s.yaml", "run a scenario with `harness run`"),
         ("check torchrun --nproc-per-node 2 train.py", "name the script alone, without torchrun"),
-        ("check --world-size 0 train.py", "error: --world-size: expected at least 1"),
-        ("check --timeout soon train.py", "error: --timeout: expected seconds"),
-        ("check --steps 0 train.py", "error: --steps: expected at least 1"),
-        ("check --duration long train.py", "error: --duration: expected seconds"),
-        ("run s.yaml --duration long", "error: --duration: expected seconds"),
+        ("check --world-size 0 train.py", "error: --world-size: this must be at least 1"),
+        ("check --timeout soon train.py", "error: --timeout: this must be a time"),
+        ("check --steps 0 train.py", "error: --steps: this must be at least 1"),
+        ("check --duration long train.py", "error: --duration: this must be a time"),
+        ("run s.yaml --duration long", "error: --duration: this must be a time"),
         ("run s.yaml --cuda-on-cpu on", "error: --cuda-on-cpu: "),
         ("check --global-batch 3 train.py", "global_batch 3 does not divide among 2"),
         ("check train.py {per_rank_batch}", "give --global-batch"),
-        ("check --set precision=16 train.py", "it describes built-in workloads"),
+        ("check --set precision=16 train.py", "this key applies only to built-in workloads"),
         ("init nowhere.py", "there is no script nowhere.py"),
         ("init --out s.yaml", "s.yaml exists, and is left as it is"),
         ("init --out no/s.yaml", "cannot create no/s.yaml"),
@@ -88,14 +88,14 @@ def test_a_wrong_command_is_exit_2_and_changes_nothing(harness, line, message):
 def test_one_wrong_scenario_stops_all_of_them(harness):
     Path("t.yaml").write_text("sed: 1")
     ended = harness("run .")
-    assert (ended.code, ended.err) == (2, "error: t.yaml:1: sed: unknown key; did you mean 'seed'?\n")
+    assert (ended.code, ended.err) == (2, "error: t.yaml:1: sed: there is no such key; did you mean 'seed'?\n")
     assert not Path("results").exists()
 
 
 def test_a_scenarios_text_drives_neither_the_terminal_nor_a_workflow(harness):
     Path("s.yaml").write_text('"\\e[2J\\n::error::x ##[group]": 1')
     err = harness("list s.yaml").err
-    assert "unknown key" in err
+    assert "there is no such key" in err
     assert "\x1b" not in err
     assert "##[" not in err
     assert not any(line.lstrip().startswith("::") for line in err.splitlines())

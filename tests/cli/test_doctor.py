@@ -33,7 +33,7 @@ def test_a_torch_that_does_not_import(harness, no_engine, tmp_path, monkeypatch)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     ended = harness("doctor")
     assert ended.code == 1
-    assert "does not import: ImportError: libcudart.so.12" in ended.out
+    assert "`import torch` fails: ImportError: libcudart.so.12" in ended.out
     assert "pip install --force-reinstall torch" in ended.out
 
 
@@ -49,7 +49,7 @@ def test_json_has_the_same_diagnoses_and_exit_code(harness, no_engine, tmp_path,
 def test_a_torch_that_kills_its_process(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import os; os.kill(os.getpid(), 9)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert run_probe("torch").failure.startswith("the probe died: Killed")
+    assert run_probe("torch").failure.startswith("the test's process was ended by a signal (Killed")
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def test_a_torch_that_kills_its_process(tmp_path, monkeypatch):
         ({"nvidia_devices": 2}, "GPUs", "CUDA build"),
         ({"torch": ProbeResult(CUDA), "nvidia_devices": 2, "visible_devices": "7"}, "GPUs", "unset that variable"),
         ({"torch": ProbeResult(TWO_GPUS | {"gpu_sums": [3, 0]})}, "GPUs", "faulty GPU"),
-        ({"torch": ProbeResult(TWO_GPUS | {"nccl": False})}, "nccl", "official build"),
+        ({"torch": ProbeResult(TWO_GPUS | {"nccl": False})}, "nccl", "official CUDA build"),
         ({"shared_memory": 64 << 20}, "shared memory", "--shm-size"),
         ({"open_files": 100}, "open files", "ulimit -n"),
         ({"scratch": None}, "scratch space", "TMPDIR"),
-        ({"docker": ProbeResult(failure="no answer in 30 s")}, "Docker", "docker info"),
+        ({"docker": ProbeResult(failure="the test did not finish in 30 s")}, "Docker", "docker info"),
     ],
 )
 def test_each_problem_has_its_remedy(change, subject, remedy):

@@ -72,7 +72,7 @@ def test_accept_excuses_only_the_code_that_it_names(harness, check, script_and_a
 
 @pytest.mark.parametrize(
     ("value", "words"),
-    [("parity", "expected CHECK:CODE"), ("party:x", "did you mean 'parity'"), ("a:b:c", "CHECK:CODE")],
+    [("parity", "must be CHECK:CODE"), ("party:x", "did you mean 'parity'"), ("a:b:c", "CHECK:CODE")],
 )
 def test_a_wrong_accept_is_refused(harness, value, words):
     ended = harness(f"check --accept {value} train.py")

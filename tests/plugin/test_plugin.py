@@ -99,7 +99,7 @@ OUTCOMES = {
     "test_usefixtures[2ranks]": ("error", "ranks cannot use the fixture tmp_path"),
     "test_parametrized_fixture[1-2ranks]": ("error", "ranks cannot use the fixture indirect"),
     "test_skip_mark_comes_first[2ranks]": ("skipped", "off"),
-    "test_no_ranks[0ranks]": ("error", "^@pytest.mark.ranks: world_size: expected at least 1"),
+    "test_no_ranks[0ranks]": ("error", "^@pytest.mark.ranks: world_size: this must be at least 1"),
     "test_unknown_keyword[2ranks]": ("error", "did you mean 'timeout'"),
     "test_async[2ranks]": ("error", "an async test cannot run on ranks"),
     "test_unittest": ("error", "unittest.TestCase"),
@@ -164,7 +164,7 @@ def test_what_is_collected(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("s.yaml", "s.yaml:1: sed: unknown key; did you mean 'seed'?"),
+        ("s.yaml", "s.yaml:1: sed: there is no such key; did you mean 'seed'?"),
         ("tests/empty", "holds no .yaml or .yml file"),
         ("s.yaml --harness-accept party:x", "--harness-accept: "),
     ],

@@ -66,12 +66,12 @@ def test_ranks_per_node_gives_the_world_size_or_the_nodes(run):
     ("keys", "message"),
     [
         ({"world_size": 5, "ranks_per_node": 2}, "not a whole number of nodes with 2 ranks"),
-        ({"world_size": 4, "nodes": 4, "ranks_per_node": 2}, "not 4 nodes of 2 ranks"),
+        ({"world_size": 4, "nodes": 4, "ranks_per_node": 2}, "not 4 nodes with 2 ranks"),
         ({"world_size": 0}, "at least 1"),
-        ({"faults": [{"kind": "slow_link", "rank": 1}]}, "needs another rank"),
+        ({"faults": [{"kind": "slow_link", "rank": 1}]}, "needs two different ranks"),
         ({"faults": [{"kind": "slow_link", "rank": 1, "peer": 2}]}, "there is no rank 2"),
-        ({"faults": [{"kind": "corrupt", "rank": 1, "step": 3}]}, "remove step"),
-        ({"duration": "soon"}, "expected seconds"),
+        ({"faults": [{"kind": "corrupt", "rank": 1, "step": 3}]}, "remove `step`"),
+        ({"duration": "soon"}, "must be a time"),
     ],
 )
 def test_keys_that_contradict_each_other_are_refused(keys, message):

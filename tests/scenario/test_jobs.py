@@ -52,8 +52,11 @@ def test_long_names_are_cut_and_stay_distinct(read):
     [
         ("seed: [1, 1]", "two jobs are named 's-1'"),
         ("backend: [gloo, Gloo]", "two jobs are named 's-Gloo'"),
-        ("seed: [1, 2]\nexclude: {seed: 3}", "exclude[0].seed: it matches no seed of the scenario; those are 1, 2"),
-        ("seed: [1, 2]\nexclude: {seed: [1, 2]}", "exclude: it leaves no job"),
+        (
+            "seed: [1, 2]\nexclude: {seed: 3}",
+            "exclude[0].seed: this matches no seed of the scenario; use one of these: 1, 2",
+        ),
+        ("seed: [1, 2]\nexclude: {seed: [1, 2]}", "exclude: every job is excluded"),
         ("seed: [1, 2]\nexclude: {backend: gloo}", "the scenario has no backend to exclude"),
     ],
 )
@@ -110,13 +113,13 @@ def test_an_override_leaves_other_uses_of_an_anchor_alone(read):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("seed", "--set: expected KEY=VALUE"),
-        ("sed=1", "--set sed: unknown key; did you mean 'seed'?"),
-        ("steps=1", "--set steps: unknown key; did you mean 'workload.steps'?"),
-        ("workload.steps=0", "--set workload.steps: expected at least 1"),
-        ("seed.x=1", "--set seed.x: seed is '1' and has no keys"),
+        ("seed", "--set: this must be KEY=VALUE"),
+        ("sed=1", "--set sed: there is no such key; did you mean 'seed'?"),
+        ("steps=1", "--set steps: there is no such key at the top level; did you mean 'workload.steps'?"),
+        ("workload.steps=0", "--set workload.steps: this must be at least 1"),
+        ("seed.x=1", "--set seed.x: seed is the single value '1'"),
         ("checks.pariti.x=1", "--set checks.pariti.x: unknown check 'pariti'; did you mean 'parity'?"),
-        ("seed=[1", "--set seed: not valid YAML"),
+        ("seed=[1", "--set seed: this is not valid YAML"),
     ],
 )
 def test_a_wrong_override_is_blamed_and_not_the_file(refusal, override, message):
