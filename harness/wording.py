@@ -25,6 +25,11 @@ def ranks(numbers: Iterable[int]) -> str:
     return numbered("rank", sorted(numbers))
 
 
+def sentence(clause: str) -> str:
+    """'the loss fell' becomes 'The loss fell.'"""
+    return f"{clause[:1].upper()}{clause[1:]}."
+
+
 def size(number_of_bytes: float) -> str:
     """'512 B', '1.5 GiB'."""
     for unit in ("B", "KiB", "MiB", "GiB"):

@@ -48,7 +48,7 @@ class BandwidthOptions(RateOptions):
     iterations: int = Field(20, ge=1, le=100_000, description="Timed calls at each size.")
     warmup: int = Field(3, ge=0, le=100_000, description="Untimed calls before them.")
     min_bus_gb_per_sec: _Floor | dict[Name[str], _Floor] | None = Field(
-        None, description="A floor at the largest size: one for all collectives, or one for each by name."
+        None, description="The minimum at the largest size: one for all collectives, or one for each by name."
     )
 
     def problem(self, job: Job) -> str | None:
@@ -66,7 +66,7 @@ class BandwidthOptions(RateOptions):
 
 def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
-        return skipped("one_rank", "one rank sends nothing")
+        return skipped("one_rank", "a single rank has no other rank to send to")
     backend, device = runs.setting.backend, runs.setting.device
     if backend == "nccl" and "sizes" not in options.model_fields_set:
         options = options.model_copy(update={"sizes": [*options.sizes, *_MORE_SIZES_ON_NCCL]})
@@ -81,7 +81,9 @@ def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     if values.status != "pass":
         return values
     if declined := values.series.get("unsupported"):
-        return unverified("no_cases", f"this torch refuses {wording.listing(declined)}", "Leave that out of `calls`.")
+        return unverified(
+            "no_cases", f"this version of torch does not support {wording.listing(declined)}", "Remove it from `calls`."
+        )
 
     series = _series(cases, run.ranks, job.world_size)
     own = {rank.rank: _series(cases, [rank], job.world_size) for rank in run.ranks}
@@ -93,7 +95,7 @@ def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     }
     if slow := _below_floors(series, options):
         return failed(slow, **details)
-    return passed(_coverage(series, options), **details)
+    return passed(*_coverage(series, options), **details)
 
 
 def rates(result: Check) -> dict[str, Rate]:
@@ -163,7 +165,7 @@ def _below_floors(series: _Curves, options: BandwidthOptions) -> list[Finding]:
     return [
         Finding(
             code="below_floor",
-            message=f"{_rate(series, call)}, below the floor of {floor:g}",
+            message=f"{_rate(series, call)}, below the required minimum of {floor:g} GB/s",
             expected=floor,
             actual=series[f"{call}/bus_gb_per_sec"][-1],
             hint="Is the machine busy, or does the traffic take a slower link? "
@@ -179,21 +181,25 @@ def _rate(series: _Curves, call: str) -> str:
     return f"{call} has a bus bandwidth of {figure(rate)} GB/s at {wording.size(size)}"
 
 
-def _coverage(series: _Curves, options: BandwidthOptions) -> str:
+def _coverage(series: _Curves, options: BandwidthOptions) -> list[str]:
     call = options.calls[0]
     latency, sizes = series[f"{call}/latency_p50_seconds"][0], series[f"{call}/bytes"]
-    return (
-        f"{_rate(series, call)}, and takes {duration(latency)} at {wording.size(sizes[0])}; "
-        f"{wording.count(len(options.calls), 'collective')} timed at {wording.count(len(sizes), 'size')}, "
-        f"values right, {'floors met' if options.floors() else 'no floor set'}"
-    )
+    return [
+        f"{call} reached {figure(series[f'{call}/bus_gb_per_sec'][-1])} GB/s at {wording.size(sizes[-1])}",
+        f"That is its bus bandwidth. At {wording.size(sizes[0])}, a call takes {duration(latency)}.",
+        f"The check timed {wording.count(len(options.calls), 'collective')} at {wording.count(len(sizes), 'size')}, "
+        "and all values were right.",
+        "Every minimum in `min_bus_gb_per_sec` was met."
+        if options.floors()
+        else "No bandwidth is too low unless you set `min_bus_gb_per_sec`.",
+    ]
 
 
 CHECK = Definition(
     "bandwidth",
     BandwidthOptions,
     judge,
-    claim="collectives move data as fast as their floors ask",
+    claim="collectives reach the bandwidth that you require",
     rates=rates,
     chart=ChartSpec(kind="sizes", title="Bus bandwidth by message size", unit="GB/s"),
 )

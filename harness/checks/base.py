@@ -16,6 +16,9 @@ from harness.scenario.options import Options
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
+HEADLINE_WIDTH = 58  # what 80 columns leave beside a status and a check's name
+RUN_INCOMPLETE = "the run failed before this could be checked; see liveness"
+
 
 class Runs(Protocol):
     """A check's only way to the outside. Tests stand in for it with recorded evidence."""
@@ -84,7 +87,7 @@ class Definition(Generic[OptionsT]):
 
 
 def passed(headline: str, *more: str, **details: Any) -> Judgement:
-    """`headline` is for the terminal, and has room for 58 characters. Any `findings` are warnings.
+    """`headline` is for the terminal, and has room for HEADLINE_WIDTH characters. Any `findings` are warnings.
 
     `more` holds whole sentences for the reports, on what was covered and what was not. Empty ones are dropped.
     """
@@ -139,6 +142,6 @@ def try_run(runs: Runs, spec: RunSpec) -> Run | None:
 
 
 def require_complete(run: Run) -> None:
-    """A run that broke off can still show a fault, but never a pass."""
+    """A run that crashed or hung can still show a fault, but never a pass."""
     if not run.complete:
-        raise Unverified("run_incomplete", "the run broke off before this could be decided; see liveness")
+        raise Unverified("run_incomplete", RUN_INCOMPLETE)

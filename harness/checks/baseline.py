@@ -65,7 +65,9 @@ def judge(
         measurements.append([measure_again(check.name) for check in checks if fallen & _rates(check).keys()])
     then, now = earlier.environment.get("weights_digest"), environment.get("weights_digest")
     weights_differ = bool(then and now and then != now)
-    changed = f"what changed: {', '.join(changes.values())}" if changes else "nothing in the environment changed"
+    changed = (
+        f"the environment changed: {', '.join(changes.values())}" if changes else "nothing in the environment changed"
+    )
     details: dict[str, Any] = {"metrics": {f"ratio/{rate.name}": rate.now / rate.then for rate in pairs}}
 
     findings = [rate.finding() for rate in pairs if rate.fall > rate.limit and not rate.doubt]
@@ -77,21 +79,23 @@ def judge(
         findings[0].hint = _RECORD_ANEW
         return failed(findings, **details)
     if weights_differ:
-        message = f"the final weights differ from the baseline's, but may do so in every run; {changed}"
-        return unverified("not_repeatable", message, "Add the check repeatable, and make it pass.", **details)
+        message = f"the final weights differ from the baseline's, but the job is not known to be repeatable; {changed}"
+        return unverified("not_repeatable", message, "Add the check `repeatable`, and make it pass.", **details)
     if doubtful := [rate for rate in pairs if rate.fall > rate.limit]:
         message = f"{doubtful[0]}, but {doubtful[0].doubt}; {changed}"
         return unverified("too_noisy", message, "Measure for longer, or on a machine that is idle.", **details)
     if gap := _one_sided(checks, environment, earlier):
         return unverified(
-            "not_measured", gap, "Record the baseline from a run that ends, with these checks.", **details
+            "not_measured", gap, "Record the baseline from a complete run with the same checks.", **details
         )
-    parts = ["the same final weights"] if now else []
-    if pairs:
-        parts.append(f"{wording.count(len(pairs), 'rate')} within max_regression (the worst: {pairs[0]})")
-    if not parts:
-        return skipped("nothing_to_compare", "the job has neither rates nor weights")
-    return passed("; ".join([*parts, changed]), **details)
+    if not (now or pairs):
+        return skipped("nothing_to_compare", "the job has no rates and no weights to compare")
+    claims = ["the final weights are the same"] * bool(now) + ["no rate fell too far"] * bool(pairs)
+    worst = [
+        f"Of {wording.count(len(pairs), 'rate')}, this one came closest to max_regression: {rate}."
+        for rate in pairs[:1]
+    ]
+    return passed(", and ".join(claims), *worst, wording.sentence(changed), **details)
 
 
 def _require_comparable(
@@ -117,7 +121,7 @@ def _require_comparable(
     for name in amounts.keys() & earlier_amounts.keys():
         then[name], now[name] = earlier_amounts[name], amounts[name]
     if other := _changes(then, now):
-        message = f"the baseline is of another job: {', '.join(other.values())}"
+        message = f"the baseline was recorded with other settings: {', '.join(other.values())}"
         raise Unverified("other_job", message, "Record a baseline with the same scenario and options.")
 
 
@@ -152,16 +156,16 @@ def _rate_changes(job: Job, measurements: Sequence[list[Check]], earlier: list[C
 def _doubt(then: Rate, rates: list[Rate], limit: float, ranks: int) -> str | None:
     best, worst = (pick(rates, key=lambda rate: rate.value) for pick in (max, min))
     if best.fast <= then.slow:  # a few slow steps lower a short run's rate as much as a regression does
-        return "the times of the two runs overlap"
+        return "the individual timings of the two runs overlap"
     floor = (1 - limit) * then.value
     if best.value * best.value / worst.value >= floor:
-        return f"its {len(rates)} measurements differ from each other by as much"
+        return f"its {len(rates)} measurements differ from each other by just as much"
     # Ranks wait for each other, so the time that each one waits for a core can add up.
     lost = max(0.0, 1 / (1 - min(best.cpu_wait, 0.99)) - 1 / (1 - min(then.cpu_wait, 0.99)))
     if best.value * (1 + ranks * _STALLS_PER_WAIT * lost) >= floor:
         return (
-            f"the machine was busier: a rank waited for a core {best.cpu_wait:.0%} of the time, against"
-            f" {then.cpu_wait:.0%}"
+            f"the machine was busier: a rank waited for a CPU core {best.cpu_wait:.0%} of the time, against"
+            f" {then.cpu_wait:.0%} in the baseline"
         )
     return None
 

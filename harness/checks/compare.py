@@ -111,8 +111,8 @@ class Cost:
 
     def finding(self, name: str) -> Finding:
         message = (
-            f"the {self.words} is {self.show(self.own)}, against {self.show(self.other)} for {name}; "
-            f"{self.show(self.allowed)} more is allowed, and the noise is {self.show(self.noise)}"
+            f"the {self.words} is {self.show(self.own)}, against {self.show(self.other)} for {name}; only "
+            f"{self.show(self.allowed)} more is allowed, and repeated runs vary by {self.show(self.noise)}"
         )
         return Finding(code=self.code, message=message, expected=self.other, actual=self.own, hint=self.hint)
 
@@ -124,13 +124,14 @@ class Cost:
 def judge(job: Job, options: CompareOptions, runs: Runs) -> Judgement:
     trial = PairedRuns(job, resolve_workload(options.against, job), runs)
     trial.add_round()
-    parts = []
+    claims, compared = [], [f"The other workload is {trial.name}."]
     if "weights" in options.aspects:
         if finding := _weights_difference(trial):
             return failed([finding])
         last = trial.own[0].ranks[0].steps[-1]
         tensors = wording.count(len(tensors_after(last)), "tensor")
-        parts.append(f"the same {tensors}, bit for bit, at each of {wording.count(last.number, 'step')}")
+        claims.append("the weights are equal")
+        compared.append(f"Both had the same {tensors}, bit for bit, at each of {wording.count(last.number, 'step')}.")
 
     costs = _costs(trial, options, runs)
     while costs and len(trial.own) < (_MOST_ROUNDS if any(cost.is_over for cost in costs) else _FEWEST_ROUNDS):
@@ -146,7 +147,10 @@ def judge(job: Job, options: CompareOptions, runs: Runs) -> Judgement:
     if hidden := [cost for cost in costs if cost.is_over and cost.excess > cost.allowed + cost.other]:
         hint = "Noise this large could hide any regression. Raise workload.steps, or use a machine that is idle."
         return unverified("too_noisy", str(hidden[0]), hint, metrics=metrics, series=series)
-    return passed(f"against {trial.name}: " + "; ".join([*parts, *map(str, costs)]), metrics=metrics, series=series)
+    if measured := [aspect for aspect in ("time", "memory") if aspect in options.aspects]:
+        claims.append(f"{wording.listing(measured)} did not regress")
+    compared += [wording.sentence(str(cost)) for cost in costs]
+    return passed(", and ".join(claims), *compared, metrics=metrics, series=series)
 
 
 def _costs(trial: PairedRuns, options: CompareOptions, runs: Runs) -> list[Cost]:
@@ -168,7 +172,7 @@ def _weights_difference(trial: PairedRuns) -> Finding | None:
     trial.add_round()
     for name, (first, second) in (("the workload", trial.own), (trial.name, trial.other)):
         if first_divergence(first, second):
-            message = f"the weights differ, but so do those of two runs of {name}"
+            message = f"the two workloads give different weights, but so do two runs of {name}"
             raise Unverified("not_repeatable", message, "Seed both, and on CUDA set determinism: strict.")
     return _explain(own, other, found, trial.name, is_late=divergence is None)
 
@@ -191,7 +195,7 @@ def _unmatched_tensors(own: RankEvidence, other: RankEvidence, name: str) -> Fin
     layouts = tensors_of(other)
     for key, info in tensors_of(own).items():
         if key in layouts and (info.sharded, info.shard) != (layouts[key].sharded, layouts[key].shard):
-            message = f"the two split {key} over the ranks in different ways, so their bits cannot be compared"
+            message = f"the two workloads shard {key} differently, so it cannot be compared bit for bit"
             raise Unverified(
                 "other_sharding", message, "To compare only speed and memory, set aspects: [time, memory]."
             )
@@ -222,13 +226,13 @@ def _explain(own: Run, other: Run, divergence: Divergence, name: str, is_late: b
         message = f"the workload differs from {name} after the last step, in {tensors}"
         hint = "Does one of them change its weights once training has ended?"
     elif divergence.step == 0:
-        code, message = "initial_weights", f"the workload starts from other weights than {name}, in {tensors}"
+        code, message = "initial_weights", f"the workload and {name} start from different weights, in {tensors}"
         hint = "Give both the same seed, and let them draw the same random numbers before the model is built."
     elif not divergence.tensors:
         code, message = "step_count", f"the workload took {len(one.steps)} steps, and {name} {len(another.steps)}"
         hint = "Give both the same number of steps, or stop them earlier with workload.steps."
     elif any(ours[Samples].rows != theirs[Samples].rows for ours, theirs in pairs):
-        code, hint = "samples", "Their models are given other samples. Compare the samplers, their seeds and set_epoch."
+        code, hint = "samples", "They train on different samples. Compare the samplers, their seeds and set_epoch."
     elif any(ours.learning_rates != theirs.learning_rates for ours, theirs in pairs):
         code, hint = "learning_rate", "Their learning rates differ. Compare the optimizers and the schedulers."
     else:
@@ -246,13 +250,13 @@ def _explain(own: Run, other: Run, divergence: Divergence, name: str, is_late: b
 
 def _time_cost(trial: PairedRuns, rtol: float, atol: float) -> Cost:
     own, other = (list(map(_step_seconds, side)) for side in (trial.own, trial.other))
-    hint = "If that is its price, raise rtol or atol."
+    hint = "If the slowdown is acceptable, raise `rtol` or `atol`."
     return Cost("slower", "step_seconds", "median step", duration, own, other, rtol, atol, hint)
 
 
 def _memory_cost(trial: PairedRuns, rtol: float | None, device: str) -> Cost:
     own, other = (list(map(_peak_memory, side)) for side in (trial.own, trial.other))
-    hint = "If that is its price, raise memory_rtol."
+    hint = "If the extra memory is acceptable, raise `memory_rtol`."
     if device == "cpu":
         hint = f"Resident memory includes imported libraries. {hint}"
         rtol = _RESIDENT_MEMORY_RTOL if rtol is None else rtol
@@ -262,7 +266,7 @@ def _memory_cost(trial: PairedRuns, rtol: float | None, device: str) -> Cost:
 def _step_seconds(run: Run) -> float:
     if any(len(rank.steps) <= WARMUP_STEPS for rank in run.ranks):
         message = f"the run named {run.spec.name} ended within the {WARMUP_STEPS} steps that are not timed"
-        raise Unverified("too_few_steps", message, "Let it train for longer, or take time out of aspects.")
+        raise Unverified("too_few_steps", message, "Let it train for longer, or remove `time` from `aspects`.")
     return statistics.median(step[Timing].seconds for rank in run.ranks for step in timed_steps(rank, WARMUP_STEPS))
 
 
@@ -270,7 +274,7 @@ def _peak_memory(run: Run) -> float:
     peaks = [rank.ended.peak_memory for rank in run.ranks if rank.ended and rank.ended.peak_memory]
     if len(peaks) < len(run.ranks):
         message = "a rank left through os._exit, before its peak memory was read"
-        raise Unverified("not_measured", message, "Let it return, or take memory out of aspects.")
+        raise Unverified("not_measured", message, "Let the script end normally, or remove `memory` from `aspects`.")
     return max(peaks)
 
 
@@ -279,5 +283,5 @@ CHECK = Definition(
     CompareOptions,
     judge,
     records(RecordTiming(), RecordSamples()),
-    claim="a second implementation gives the same weights, at no lower cost",
+    claim="it gives a second implementation's weights, and is no slower or larger",
 )

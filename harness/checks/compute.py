@@ -24,8 +24,11 @@ _SLOW_RATIOS = {"cpu": 3.0, "cuda": 1.3}  # a core may be a small one, or share 
 _SAMPLES = 15
 _MOST_FINDINGS = 16
 _DEVICE_HINT = "Take that device out of service, and look for its errors in `dmesg`, or for a GPU in `nvidia-smi -q`."
-_ALL_HINT = "A fault that every device shares lies in the software: torch's build, its libraries or the driver."
-_KINDS = {"wrong": ("wrong_result", "the answer is"), "unstable": ("unstable_result", "a moment before it was")}
+_ALL_HINT = "When every device has the same fault, suspect the software: torch, its libraries or the driver."
+_KINDS = {
+    "wrong": ("wrong_result", "the right answer is"),
+    "unstable": ("unstable_result", "the same inputs had just given"),
+}
 _SAMPLES_TO_CONFIRM = 60
 _SLOW_HINT = "Look for throttling (the check `hosts` does), a low power limit, or another process on that device."
 
@@ -93,8 +96,8 @@ def judge(job: Job, options: ComputeOptions, runs: Runs) -> Judgement:
     if findings:
         suspects = {rank for finding in findings for rank in finding.ranks or ()}
         return failed(findings, cleared_ranks=frozenset(timings.keys() - suspects), **details)
-    slowest = f"the slowest reaches {figure(min(rates.values()) / 1e9)} GFLOP/s"
-    return passed("; ".join(filter(None, [*_coverage(run), slowest, remark])), **details)
+    slowest = f"The slowest device reaches {figure(min(rates.values()) / 1e9)} GFLOP/s."
+    return passed(*_coverage(run), slowest, remark, **details)
 
 
 def _coverage(run: Run) -> list[str]:
@@ -104,9 +107,9 @@ def _coverage(run: Run) -> list[str]:
         f"{one['operation']} in {one['dtype']}" for rank in run.ranks for one in _observations(rank, "unsupported")
     }
     return [
-        f"{wording.count(len(run.ranks), 'rank')} computed {wording.count(cases, 'case')} exactly, "
-        f"and kept the patterns in {wording.size(size)} each",
-        f"not supported: {wording.listing(sorted(lacking))}" * bool(lacking),
+        f"{wording.count(len(run.ranks), 'rank')} computed {wording.count(cases, 'case')} exactly",
+        f"Each rank also wrote test patterns to {wording.size(size)} of memory, and read them back unchanged.",
+        f"The devices do not support {wording.listing(sorted(lacking))}." * bool(lacking),
     ]
 
 
@@ -118,7 +121,7 @@ def wrong_results(run: Run) -> list[Finding]:
     """One for each rank at fault. A known answer is better evidence than a vote."""
     own = [finding for rank in run.ranks if (finding := _against_itself(rank))]
     if len(own) == len(run.ranks) > 1:
-        message = f"{own[0].message}; every other rank computes wrongly too"
+        message = f"{own[0].message}; every other rank gets wrong results too"
         everyone = {"rank": None, "ranks": [rank.rank for rank in run.ranks], "message": message, "hint": _ALL_HINT}
         return [own[0].model_copy(update=everyone)]
     named = {finding.rank for finding in own}
@@ -128,7 +131,7 @@ def wrong_results(run: Run) -> list[Finding]:
             named.update(finding.ranks or ())
     if len(own) > _MOST_FINDINGS:
         rest = sorted(rank for finding in own[_MOST_FINDINGS:] for rank in finding.ranks or ())
-        message = f"{wording.ranks(rest)} also failed to compute rightly"
+        message = f"{wording.ranks(rest)} also got wrong results"
         own[_MOST_FINDINGS:] = [Finding(code=own[_MOST_FINDINGS].code, message=message, ranks=rest)]
     return own
 
@@ -156,14 +159,14 @@ def _outvoted(run: Run) -> Iterator[Finding]:
             report = next(
                 (one for one in _observations(run.ranks[rank], "differs") if case.items() <= one.items()), case
             )
-            against = f"{len(groups[0])} like devices get" if odd else f"rank {groups[0][0]} gets"
+            against = f"{len(groups[0])} devices of the same model get" if odd else f"rank {groups[0][0]} gets"
             message = f"rank {rank} {_difference(report, against)}"
             if odd:
                 yield _finding("outvoted", message, [rank], report)
             else:
                 tied = _finding("devices_disagree", message, sorted(rank for rank, _ in cast), report)
                 yield tied.model_copy(
-                    update={"hint": "Which is wrong cannot be told. Run a third like device with them."}
+                    update={"hint": "A tie does not show which device is wrong. Add another of the same model."}
                 )
 
 
@@ -176,14 +179,14 @@ def _refused(run: Run) -> Iterator[Finding]:
         for report in _observations(rank, "unsupported"):
             if case(report) in supported:
                 what = f"{report['operation']} in {report['dtype']}"
-                message = f"rank {rank.rank} refuses {what}, which like devices run: {report['error']}"
+                message = f"rank {rank.rank} cannot run {what}, unlike others of its model: {report['error']}"
                 yield _finding("refused", message, [rank.rank], report)
 
 
 def _difference(report: _Observation, against: str) -> str:
     case = f"{report['operation']} in {report['dtype']}"
     if "index" not in report:
-        return f"gets another result from {case} than {against}"
+        return f"gets a different result from {case} than {against}"
     return (
         f"gets {report['actual']} from {case} at index {report['index']}, where {against} {report['expected']} "
         f"({report['count']:,} of {wording.count(report['elements'], 'element')})"
@@ -218,7 +221,7 @@ def _slow_devices(
 ) -> tuple[list[Finding], str]:
     """The slow devices, and else a remark."""
     if not (fastest := _of_peers(first, lambda timing: timing.best)):
-        return [], "no two devices are alike, so their speed was not compared"
+        return [], "No two devices are of the same model, so their speed was not compared."
     if not (suspects := [rank for rank, usual in fastest.items() if first[rank].best > ratio * usual]):
         return [], ""
     options = asked | {"samples": _SAMPLES_TO_CONFIRM}
@@ -230,7 +233,7 @@ def _slow_devices(
         Finding(
             code="slow_device",
             message=f"rank {rank} takes {duration(again[rank].best)} for a matrix product, "
-            f"{again[rank].best / usual[rank]:.1f} times as long as like devices",
+            f"{again[rank].best / usual[rank]:.1f} times as long as devices of the same model",
             rank=rank,
             ranks=[rank],
             expected=usual[rank],
@@ -240,7 +243,7 @@ def _slow_devices(
         for rank in suspects
         if again[rank].best > ratio * usual[rank]
     ]
-    return findings, f"{wording.ranks(suspects)} seemed slow, which a second run did not confirm"
+    return findings, f"At first {wording.ranks(suspects)} seemed slow, but a second run did not confirm that."
 
 
 def _of_peers(timed: Mapping[int, ProductTime], seconds: Callable[[ProductTime], float]) -> dict[int, float]:

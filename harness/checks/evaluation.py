@@ -12,7 +12,7 @@ from typing import Literal
 
 from harness import wording
 from harness.checks import short_run
-from harness.checks.base import Definition, Judgement, Runs, concluded, skipped, try_run, unreached
+from harness.checks.base import RUN_INCOMPLETE, Definition, Judgement, Runs, concluded, skipped, try_run, unreached
 from harness.checks.training import training_program
 from harness.evidence.instruments import (
     EvaluationVariant,
@@ -144,7 +144,7 @@ def recorders(job: Job, options: EvaluationOptions, setting: Setting) -> list[Re
 
 def judge(job: Job, options: EvaluationOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
-        return skipped("one_rank", "one rank is its own reference")
+        return skipped("one_rank", "a single rank needs no comparison with one process")
     both = short_run.both_runs(job, runs)
     run = max(both, key=lambda run: len(_reported(run)))
     if not (evaluations := _reported(run)):
@@ -169,20 +169,17 @@ def judge(job: Job, options: EvaluationOptions, runs: Runs) -> Judgement:
         return unreached(job, "other_samples", message, "Evaluate a fixed set from a DataLoader, without augmentation.")
     if not (matched or findings):
         if not alone:
-            message = "one process did not get to an evaluation with the ranks' weights"
+            message = "run as one process, the script reached no evaluation"
             return unreached(job, "no_reference", message, "The script must also run with WORLD_SIZE=1.")
-        message = "no number that both rank 0 and one process print after an evaluation follows the model's outputs"
+        message = "no printed number depends on the evaluation's outputs"
         return unreached(job, "no_numbers", message, "Print or log the metric on rank 0.")
-    message = (
-        f"{short_run.prefix(run)}{wording.count(matched, 'number')} that rank 0 reported after "
-        f"{wording.count(len(alone), 'evaluation')} matched one process's"
-    )
+    headline = f"one process reproduced {wording.count(matched, 'number')} that rank 0 reported"
     if not matched:
-        message = "one process reports the ranks' numbers only if it is given their batches"
+        headline = "one process matches only when given the ranks' batches"
+    covered = wording.sentence(f"{short_run.prefix(run)}the check compared {wording.count(len(alone), 'evaluation')}")
     errors = [finding for finding in findings.values() if finding.severity == "error"]
-    return concluded(
-        errors[:1] or list(findings.values()), message, metrics={"evaluations": len(alone), "numbers": matched}
-    )
+    metrics = {"evaluations": len(alone), "numbers": matched}
+    return concluded(errors[:1] or list(findings.values()), headline, covered, metrics=metrics)
 
 
 def _reported(run: Run) -> list[Evaluated]:
@@ -191,16 +188,16 @@ def _reported(run: Run) -> list[Evaluated]:
 
 def _nothing_reported(job: Job, both: list[Run]) -> Judgement:
     if not both[0].complete:
-        return unreached(job, "run_incomplete", "the run broke off before this could be decided; see liveness")
+        return unreached(job, "run_incomplete", RUN_INCOMPLETE)
     seen = [one for run in both for one in run.ranks[0].evaluations if one.passes]
     if any(map(_numbers_of, seen)):
-        message = "the evaluation has too many samples, or its weights do not fit in the scratch space"
+        message = "the evaluation is too large to repeat in one process\nIt has too many samples, or the weights do not fit in the scratch space."
         return unreached(job, "too_large", message, "Evaluate fewer samples, or point TMPDIR at a larger disk.")
     if seen:
         return unreached(job, "no_numbers", "rank 0 reported no number after an evaluation", "Print or log the metric.")
     if any(rank.ended and rank.ended.how == "parked" for rank in both[0].ranks):
         hint = "Raise --steps, or give the script arguments that make it evaluate sooner."
-        return unreached(job, "no_evaluation", "no evaluation was reached", hint)
+        return unreached(job, "no_evaluation", "the script did not evaluate in the steps that ran", hint)
     return skipped("no_evaluation", "the script ended without an evaluation")
 
 
@@ -276,7 +273,7 @@ def _find_cause(copies: ReferenceRuns, mismatch: Mismatch, of_all: list[list[Eva
             hint = f"That is {world_size} {what} the right number, so a total and its count cover different ranks."
             return Cause("wrong_denominator", "error", f"{hint}\n{_REDUCE}")
     if shares[0] < whole and (not is_reduced or mismatch.is_given_by(as_first)):
-        how = "and this is the number for rank 0's alone" if is_reduced else "and no collective followed"
+        how = "but the number covers only rank 0's" if is_reduced else "but no collective combined their results"
         return Cause("never_reduced", "error", f"{seen}, {how}.\n{_REDUCE}")
     if len({own.buffers for own in ranks}) > 1:
         return None  # each rank normalises with statistics of its own
@@ -290,7 +287,7 @@ def _find_cause(copies: ReferenceRuns, mismatch: Mismatch, of_all: list[list[Eva
         return Cause(
             "wrong_denominator", "error", f"{seen}, and the result is off by a factor of {ratio:.3g}.\n{_REDUCE}"
         )
-    hint = f"{seen}. A mean of the ranks' own results is not the result of the whole, unless all weigh the same."
+    hint = f"{seen}. The mean of the ranks' results is right only if each covers equally many samples."
     return Cause("uneven_means", "error", f"{hint}\n{_REDUCE}")
 
 
@@ -298,13 +295,13 @@ def _of_batches(seen: str, shares: list[int], whole: int) -> Cause:
     """One process gets the ranks' number too, if it is given their batches."""
     if (extra := sum(shares) - whole) > 0:
         hint = (
-            f"{seen}, so {extra:,} counted again. A DistributedSampler pads the set to divide it evenly.\n"
+            f"{seen}, so {extra:,} counted twice. A DistributedSampler pads the set to divide it evenly.\n"
             "Give each rank range(rank, len(dataset), world_size), or drop the repeats after gathering."
         )
         return Cause("counts_padding", "warning", hint)
     if extra:
         return Cause("samples_dropped", "warning", f"{seen}.\nDo not use drop_last in an evaluation.")
-    hint = f"{seen}, and the number is a mean of batches that do not weigh the same.\n{_REDUCE}"
+    hint = f"{seen}, and the number is a plain mean over batches of different sizes.\n{_REDUCE}"
     return Cause("uneven_means", "error", hint) if len(set(shares)) > 1 else Cause("mean_of_batches", "warning", hint)
 
 

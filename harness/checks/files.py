@@ -6,7 +6,7 @@ from itertools import combinations
 
 from harness import wording
 from harness.checks import short_run
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, records, skipped, unreached
+from harness.checks.base import RUN_INCOMPLETE, Definition, Judgement, Runs, failed, passed, records, skipped, unreached
 from harness.evidence.instruments import RecordFiles
 from harness.evidence.phases import FileAccess
 from harness.evidence.run import RankEvidence, Run
@@ -25,18 +25,18 @@ class FilesOptions(Options):
 
 def judge(job: Job, options: FilesOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
-        return skipped("one_rank", "one rank shares its files with no other")
+        return skipped("one_rank", "a single rank cannot race with another for a file")
     both = short_run.both_runs(job, runs)
     for run in both:
         if races := list(_races(run)):
             return failed(sorted(races, key=lambda finding: finding.step or 0)[:_PATHS_SHOWN])
     accesses = [access for run in both for rank in run.ranks for access in rank.file_accesses]
     if not both[0].complete:
-        return unreached(job, "run_incomplete", "the run broke off before this could be decided; see liveness")
+        return unreached(job, "run_incomplete", RUN_INCOMPLETE)
     if written := {access.path for access in accesses if access.how in _WRITES}:
-        unseen = "; messages between single ranks were taken to order them" * any(one.has_sent for one in accesses)
-        message = f"no rank got in another's way in writing {wording.count(len(written), 'file')}{unseen}"
-        return passed(message, metrics={"files": len(written)})
+        assumed = "The ranks use send and recv, and the check assumes that those order their accesses."
+        headline = f"the ranks wrote {wording.count(len(written), 'file')} without a race"
+        return passed(headline, assumed * any(one.has_sent for one in accesses), metrics={"files": len(written)})
     if any(rank.ended and rank.ended.how == "parked" for rank in both[0].ranks):
         hint = "Raise --steps, or give the script arguments that make it save sooner."
         return unreached(job, "no_files", "no rank wrote a file in the steps that ran", hint)

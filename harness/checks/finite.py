@@ -35,29 +35,27 @@ def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judgement:
     tensors = len({name for rank in run.ranks for step in rank.steps for name in step[Gradients].norms})
     skipped = max(rank.overview.skipped_steps for rank in run.ranks)
     return passed(
-        f"the gradients and weights of {wording.count(tensors, 'tensor')} stayed finite for "
-        f"{wording.count(steps, 'step')}" + (f"; GradScaler skipped {skipped} more" if skipped else ""),
+        f"gradients and weights stayed finite for {wording.count(steps, 'step')}",
+        f"The check covered {wording.count(tensors, 'tensor')}.",
+        f"GradScaler skipped {wording.count(skipped, 'more step')}." * bool(skipped),
         metrics={"steps": steps, "tensors": tensors, "skipped_steps": skipped},
     )
 
 
 def _stopped_training(run: Run) -> Finding | None:
     """Skipping a step now and then is what GradScaler is for. From these, training never recovers."""
-    for ranks, what in (
-        ([rank for rank in run.ranks if rank.overview.nonfinite_losses >= _FOR_GOOD], "the loss"),
-        ([rank for rank in run.ranks if rank.overview.skipped_since_step >= _SCALE_EXHAUSTED], "the gradient"),
-    ):
-        if ranks and not (what == "the loss" and _within_one_step(ranks[0])):
-            step = len(ranks[0].steps) + 1
-            hint = (
-                "Every step since was skipped, so training has stopped. Look at that step's samples and learning rate."
-            )
-            return _lasting(f"from step {step} on, {what} is never finite again", ranks, run, step, hint)
+    bad_loss = [rank for rank in run.ranks if rank.overview.nonfinite_losses >= _FOR_GOOD]
+    if bad_loss and _within_one_step(bad_loss[0]):
+        bad_loss = []
+    if ranks := bad_loss or [rank for rank in run.ranks if rank.overview.skipped_since_step >= _SCALE_EXHAUSTED]:
+        step, what = len(ranks[0].steps) + 1, "loss" if bad_loss else "gradient"
+        hint = "Every later step was skipped, so training has stopped. Look at that step's samples and learning rate."
+        return _lasting(f"from step {step} on, the {what} is never finite again", ranks, run, step, hint)
     for rank in run.ranks:
         streak = list(takewhile(lambda step: not math.isfinite(step.loss or 0), reversed(rank.steps)))
         if len(streak) >= _FOR_GOOD:
             hint = (
-                "The gradients are finite only because something replaces them, or a term that has none is not finite."
+                "The gradients are still finite. Does something replace NaN in them, or has the bad term no gradient?"
             )
             return _lasting(
                 f"from step {streak[-1].number} on, the loss is never finite again",
@@ -139,7 +137,7 @@ def _origin(job: Job, runs: Runs, steps: dict[int, Step], affected: list[int], n
     if origin := [rank for rank, step in traced.items() if step[LocalGradients].nonfinite]:
         return origin, "The loss was finite, so it arose in the backward pass. Is a root, log or norm taken at 0?"
     if not any(step[Gradients].nonfinite for step in traced.values()):
-        return [], "It did not happen again in a second run, so its origin is unknown."
+        return [], "It did not happen again in a second run, so the harness cannot tell where it arose."
     return [], (
         "Each rank's own gradient was finite, so it arose in the reduction or after it.\n"
         "Are gradients summed in 16 bits before they are divided by the world size?"

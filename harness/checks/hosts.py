@@ -25,7 +25,7 @@ from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import OneOrMany, Options
 
-_RESET = "Drain the host and reset the GPU. If that comes back, replace it."
+_RESET = "Drain the host and reset the GPU. If the error comes back, replace the GPU."
 
 
 class HostsOptions(Options):
@@ -44,11 +44,14 @@ class NodeFacts:
         return str(self.ranks[0].environment["host"])
 
     @property
+    def port_rates(self) -> dict[str, str]:
+        return {f"{name} rate": port["rate"] for name, port in self.facts["ports"].items() if _is_up(port)}
+
+    @property
     def settings(self) -> dict[str, Any]:
         models = Counter(gpu.get("name") or "unknown" for gpu in self.facts["gpus"])
         gpus = wording.listing(f"{count} x {name}" for name, count in sorted(models.items())) or "none"
-        rates = {f"{name} rate": port["rate"] for name, port in self.facts["ports"].items() if _is_up(port)}
-        return {"driver": self.facts.get("driver"), "GPUs": gpus, **self.facts["settings"], **rates}
+        return {"driver": self.facts.get("driver"), "GPUs": gpus, **self.facts["settings"], **self.port_rates}
 
 
 def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
@@ -56,7 +59,7 @@ def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
     require_complete(run)
     per_node = job.world_size // job.nodes
     if not all(rank.observations for rank in run.ranks[::per_node]):
-        return unverified("missing_cases", "not every node described itself")
+        return unverified("missing_cases", "not every node reported its hardware and settings")
     nodes = [
         NodeFacts(run.ranks[first.rank : first.rank + per_node], first.observations[0])
         for first in run.ranks[::per_node]
@@ -73,14 +76,15 @@ def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
         if len(nodes) == 1 and not (gpus or ports):
             return skipped("nothing_to_judge", "the only node has no NVIDIA GPU and no InfiniBand port")
     unread = sum(gpu.get("ecc_errors") is None for node in machines for gpu in node.facts["gpus"])
-    parts = [
-        f"{len(nodes):,} nodes were compared in software and settings" * (len(nodes) > 1),
-        f"NVML reports no error on {wording.count(gpus, 'GPU')}" if gpus else "NVML shows no GPU",
-        f"the ECC counters of {unread:,} of them could not be read" * bool(unread),
-        f"{wording.count(ports, 'InfiniBand or RoCE port')} examined" * bool(ports),
-    ]
     return concluded(
-        findings, "; ".join(filter(None, parts)), metrics={"nodes": len(nodes), "gpus": gpus, "ports": ports}
+        findings,
+        f"NVML reports no error on {wording.count(gpus, 'GPU')}"
+        if gpus
+        else f"no error was found on {wording.count(len(nodes), 'node')}, and NVML shows no GPU",
+        f"The software and settings of {len(nodes):,} nodes were compared." * (len(nodes) > 1),
+        f"The ECC counters of {wording.count(unread, 'GPU')} could not be read." * bool(unread),
+        f"The check examined {wording.count(ports, 'InfiniBand or RoCE port')}." * bool(ports),
+        metrics={"nodes": len(nodes), "gpus": gpus, "ports": ports},
     )
 
 
@@ -105,7 +109,7 @@ def _without_rank(job: Job, run: Run, nodes: Sequence[NodeFacts]) -> Iterator[Fi
             yield Finding(
                 code="gpus_without_rank",
                 severity="warning",
-                message=f"{wording.numbered('GPU', unused, 16)} of {node.host} had no rank, and went untested",
+                message=f"{wording.numbered('GPU', unused, 16)} of {node.host} had no rank to test with",
                 host=node.host,
                 hint="Does CUDA_VISIBLE_DEVICES hide them?",
             )
@@ -176,10 +180,9 @@ def _ports_down(nodes: Sequence[NodeFacts], options: HostsOptions) -> Iterator[F
 
 def _differences(nodes: Sequence[NodeFacts], options: HostsOptions) -> Iterator[Finding]:
     settings = [node.settings for node in nodes]
+    port_rates = {name for node in nodes for name in node.port_rates}  # a port that is down has its own finding
     for name in dict.fromkeys(name for own in settings for name in own if not _is_ignored(name, options)):
-        known = [
-            (index, own.get(name)) for index, own in enumerate(settings) if name in own or not name.endswith(" rate")
-        ]
+        known = [(index, own.get(name)) for index, own in enumerate(settings) if name in own or name not in port_rates]
         if len(groups := group_ranks_by(known)) == 1:
             continue
         sides = (
@@ -193,7 +196,7 @@ def _differences(nodes: Sequence[NodeFacts], options: HostsOptions) -> Iterator[
             severity="warning",
             message=f"the nodes differ in {name}: {'; '.join(sides)}",
             host=odd[0].host if len(odd) == 1 else None,
-            hint="Give every node the same. If the difference is intended, list that name under `ignore`.",
+            hint="Make it the same on every node. If the difference is intended, list that name under `ignore`.",
         )
 
 

@@ -51,9 +51,9 @@ class LinksOptions(Options):
         None, ge=1024, le=2**34, description="Of the messages that measure bandwidth (256MiB on NCCL, 2MiB on gloo)."
     )
     slow_ratio: float | None = Field(
-        None, gt=1, description="A slow link takes this many times as long as its kind (1.5 on NCCL, 3 on gloo)."
+        None, gt=1, description="A slow link takes this many times as long as similar links (NCCL: 1.5, gloo: 3)."
     )
-    min_gb_per_sec: float | None = Field(None, gt=0, description="A floor for every link, in each direction.")
+    min_gb_per_sec: float | None = Field(None, gt=0, description="The minimum for every link, in each direction.")
 
 
 class MessageTime(NamedTuple):
@@ -134,7 +134,7 @@ class SlowLink:
 
 def judge(job: Job, options: LinksOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
-        return skipped("one_rank", "one rank has no link")
+        return skipped("one_rank", "a single rank has no link to another rank")
     backend = runs.setting.backend
     size = int(options.size or _SIZES[backend]) // 8 * 8
     asked = {"bytes": size, "nodes": job.nodes}
@@ -158,24 +158,25 @@ def judge(job: Job, options: LinksOptions, runs: Runs) -> Judgement:
         require_complete(again)
         slow = _confirmed(doubted, remeasured := _directions(again, size), rule)
         measured = list({(one.sender, one.receiver): one for one in (*measured, *remeasured)}.values())
-        remark = f"; {wording.count(len(doubted), 'link')} seemed slow, which measuring again did not confirm" * (
-            not slow
-        )
-    message = _coverage(run, measured, planned) + remark
-    return concluded(_slow_parts(run, measured, slow), message, **_details(measured, [one.pair for one in slow]))
+        if not slow:
+            remark = f"At first {wording.count(len(doubted), 'link')} seemed slow, but a second run did not confirm it."
+    details = _details(measured, [one.pair for one in slow])
+    return concluded(_slow_parts(run, measured, slow), *_coverage(run, measured, planned), remark, **details)
 
 
-def _coverage(run: Run, measured: Sequence[Direction], links: int) -> str:
+def _coverage(run: Run, measured: Sequence[Direction], links: int) -> list[str]:
     ranks = len(run.ranks)
-    of_all = f" of {ranks * (ranks - 1) // 2:,}" * (ranks > pairs.MOST_RANKS_FOR_ALL_PAIRS)
-    parts = [f"{links:,}{of_all} link{'s' * (links > 1)} carried right values"]
+    lines = [f"{wording.count(links, 'link')} carried the right values"]
+    if ranks > pairs.MOST_RANKS_FOR_ALL_PAIRS:
+        lines.append(f"They are a sample of the {ranks * (ranks - 1) // 2:,} pairs of ranks.")
     for kind in dict.fromkeys(one.kind for one in measured):
         own = [one for one in measured if one.kind == kind]
         rate, latency = statistics.median(one.rate for one in own), statistics.median(one.latency.best for one in own)
-        parts.append(
-            f"{figure(rate)} GB/s and {duration(latency)} {kind}" + ", with no other to compare" * (len(own) == 2)
-        )
-    return "; ".join(parts)
+        which = "only" if len(own) == 2 else "median"
+        lines.append(f"The {which} link {kind} carries {figure(rate)} GB/s, with a latency of {duration(latency)}.")
+        if len(own) == 2:
+            lines.append("There is no other link to compare its speed with.")
+    return lines
 
 
 def _details(measured: Sequence[Direction], slow: Sequence[pairs.Pair]) -> dict[str, Any]:
@@ -297,8 +298,8 @@ def _slow_parts(run: Run, measured: Sequence[Direction], slow: Sequence[SlowLink
         worst = min(below, key=lambda one: one.direction.rate)
         message = (
             f"{len(below):,} of {wording.count(len(measured) // 2, 'link')} stay{'s' * (len(below) == 1)} below the"
-            f" floor of {worst.rule.floor:g} GB/s; the slowest, between {wording.ranks(worst.pair)}, carries"
-            f" {figure(worst.direction.rate)}"
+            f" required {worst.rule.floor:g} GB/s; the slowest, between {wording.ranks(worst.pair)}, carries"
+            f" {figure(worst.direction.rate)} GB/s"
         )
         findings.append(_finding("below_floor", message, worst, list(worst.pair)))
     if len(findings) > _MOST_FINDINGS:

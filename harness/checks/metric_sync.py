@@ -45,7 +45,7 @@ class MetricSyncOptions(Options):
 
 def judge(job: Job, options: MetricSyncOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
-        return skipped("one_rank", "one rank has nothing to sync with")
+        return skipped("one_rank", "a single rank has no other rank to reduce metrics with")
     run = runs.get(probe_spec(job, "metric_sync", "harness.rank.probes.metric_sync:probe"))
     # Only with every rank's samples is the answer known.
     require_complete(run)
@@ -60,8 +60,8 @@ def judge(job: Job, options: MetricSyncOptions, runs: Runs) -> Judgement:
         cleared = frozenset(range(job.world_size)) - involved
         return failed(findings[:_MOST_FINDINGS], metrics=metrics, cleared_ranks=cleared)
     return passed(
-        f"{len(results):,} reduced, step and epoch metrics equal one process's, "
-        f"with uneven batches on {wording.count(job.world_size, 'rank')}",
+        f"{len(results):,} metrics from {wording.count(job.world_size, 'rank')} equal those of one process",
+        "They cover `sync_reduce` and the step and epoch values of `MetricLog`, with batches of different sizes.",
         metrics=metrics,
     )
 

@@ -34,9 +34,11 @@ def with_nonfinite_operator(job: Job, runs: Runs, finding: Finding) -> Finding:
     if not (record and record.nonfinite):
         return finding
     if record.was_given:
-        return _told(finding, record.nonfinite, f"It was already in the input of {describe(record.nonfinite)}.")
+        return _told(finding, record.nonfinite, f"The value was already in the input of {describe(record.nonfinite)}.")
     return _told(
-        finding, record.nonfinite, f"The first operator to make it from finite inputs is {describe(record.nonfinite)}."
+        finding,
+        record.nonfinite,
+        f"The first operator to produce it from finite inputs is {describe(record.nonfinite)}.",
     )
 
 
@@ -62,7 +64,7 @@ class DifferingCall:
     has_same_inputs: bool
 
     def __str__(self) -> str:
-        which = "that gives another result from the same tensors" if self.has_same_inputs else "whose input differs"
+        which = "that gives a different result from the same inputs" if self.has_same_inputs else "whose input differs"
         return f"the first operator {which} is {describe(self.call)}"
 
 

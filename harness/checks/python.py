@@ -65,10 +65,14 @@ def judge(job: Job, options: PythonOptions, runs: Runs) -> Judgement:
     require_complete(run)
     if missing := set(range(job.world_size)) - set(returned):
         return unverified("did_not_return", f"{wording.ranks(missing)} ended before {name} returned")
-    message = f"{options.function} held on {wording.count(job.world_size, 'rank')}"
-    if left_out := dict.fromkeys(key for seen in returned.values() for key in seen["left_out"]):
-        message += f"; left out of the metrics, as not numbers: {wording.listing(left_out)}"
-    return passed(message, metrics=metrics[0], rank_metrics=metrics)
+    left_out = dict.fromkeys(key for seen in returned.values() for key in seen["left_out"])
+    return passed(
+        f"your function passed on {wording.count(job.world_size, 'rank')}",
+        f"The function is {options.function}.",
+        f"Only numbers become metrics, so the check left out {wording.listing(left_out)}." * bool(left_out),
+        metrics=metrics[0],
+        rank_metrics=metrics,
+    )
 
 
 def _reports(run: Run, kind: str) -> _ObservationsByRank:

@@ -48,7 +48,7 @@ def judge(job: Job, options: RandomnessOptions, runs: Runs) -> Judgement:
     streams = [stream for run in both for rank in run.ranks if rank.steps for stream in rank[Noise].streams]
     in_steps = any(step[Draws].in_step for rank in main.ranks for step in rank.steps)
     if not (streams or in_steps):
-        return skipped("nothing_drawn", "no random number was seen to be drawn for a sample or in a step")
+        return skipped("nothing_drawn", "no random draws were seen in data loading or training")
     warning = _same_on_ranks(job, runs, main)
     compared = {
         "ranks": len(data_ranks(main)) > 1 and not warning,
@@ -57,8 +57,11 @@ def judge(job: Job, options: RandomnessOptions, runs: Runs) -> Judgement:
         "epochs": any(stream.epoch for stream in streams),
     }
     names = [name for name, was_compared in compared.items() if was_compared]
-    message = f"no stream of random numbers repeats between {wording.listing(names or ['batches'])}"
-    return concluded([warning] if warning else [], message)
+    return concluded(
+        [warning] if warning else [],
+        "no rank repeats its own random numbers" if warning else "no stream of random numbers repeats",
+        f"The check compared the streams between {wording.listing(names or ['batches'])}.",
+    )
 
 
 def _named(generator: str) -> str:
@@ -72,7 +75,7 @@ def _repeated_in_loader(rank: RankEvidence) -> Iterator[Finding]:
         if (first := seen.setdefault((stream.generator, stream.states), stream)) is stream:
             continue
         if stream.generator not in _GLOBAL:
-            hint = "Each worker gets a copy of it as it was. Seed it in worker_init_fn, from get_worker_info().seed."
+            hint = "Each worker gets an identical copy of it. Seed it in worker_init_fn, from get_worker_info().seed."
             hint = hint if stream.worker is not None else "Do not give it the same seed again for each epoch."
         elif stream.worker is not None:
             hint = (
@@ -157,7 +160,7 @@ def _warning(one: RankEvidence, other: RankEvidence, what: str) -> Finding:
         severity="warning",
         message=f"ranks {one.rank} and {other.rank} train on different samples, but draw the same {what}",
         ranks=[one.rank, other.rank],
-        hint=f"A global batch then holds each draw once for every rank. {_BY_RANK}",
+        hint=f"A global batch then has less variety than it would in one process. {_BY_RANK}",
     )
 
 

@@ -14,7 +14,7 @@ from harness.scenario.job import Job, Script
 from harness.scenario.options import Options
 
 _RECORDERS = (RecordGenerators(), RecordSamples())
-_SEED = "The harness offers a seed as {seed} and HARNESS_SEED."
+_SEED = "To use the harness's seed, put {seed} in the script's arguments, or read HARNESS_SEED."
 _GENERATORS = {
     "torch": "torch's generator is not seeded. Call torch.manual_seed before building the model.",
     "cuda": "torch's CUDA generator is not seeded.",
@@ -38,13 +38,13 @@ def judge(job: Job, options: RepeatableOptions, runs: Runs) -> Judgement:
     require_complete(second)
     steps = max(len(rank.steps) for rank in first.ranks)
     last = first.ranks[0].steps[-1]
-    message = (
-        f"a second run gave the same {wording.count(len(tensors_after(last)), 'tensor')}, "
-        f"bit for bit, at each of {wording.count(steps, 'step')}"
+    warned = _nondeterministic_ops(first)
+    return passed(
+        f"a second run was identical, bit for bit, for {wording.count(steps, 'step')}",
+        f"The check compared {wording.count(len(tensors_after(last)), 'tensor')} after each step.",
+        f"Other runs may still differ, because {wording.listing(warned)} can be nondeterministic." * bool(warned),
+        metrics={"steps": steps},
     )
-    if warned := _nondeterministic_ops(first):
-        message += f", although {wording.listing(warned)} can be nondeterministic"
-    return passed(message, metrics={"steps": steps})
 
 
 def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergence) -> Judgement:
@@ -58,15 +58,15 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergen
     ]
     ranks = divergence.ranks
     if divergence.step == 0:
-        code, message = "initial_weights", f"a second run starts from other weights, in {tensors}"
-        hint = f"The model is built before the seed is set, or from a generator that has none. {_SEED}"
+        code, message = "initial_weights", f"a second run starts from different weights, in {tensors}"
+        hint = f"The model is built before the seed is set, or from an unseeded generator. {_SEED}"
     elif resampled:
         ranks = [rank for number, rank in sorted(resampled) if number == min(resampled)[0]]
-        code, message = "samples", f"a second run trains on other samples at step {min(resampled)[0]}"
-        hint = "Look for data that is drawn before the seed is set, or by a generator that is made without one."
+        code, message = "samples", f"a second run trains on different samples at step {min(resampled)[0]}"
+        hint = "Look for data that is drawn before the seed is set, or from an unseeded generator."
     elif not divergence.tensors:
         code, message = "step_count", f"a second run took {len(other.steps)} steps, and the first {len(one.steps)}"
-        hint = "Does the script stop, or skip steps, by the clock?"
+        hint = "Does the script stop or skip steps depending on the time?"
     else:
         code = "arithmetic"
         message = (
@@ -91,7 +91,7 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergen
         hint += f"\n{_SEED}"
     elif follows_hash_seed:
         hint = (
-            "The result follows Python's string hash seed: a run with the same one is identical.\n"
+            "The result depends on Python's hash seed: a run with the same PYTHONHASHSEED is identical.\n"
             "Does the script iterate over a set of strings, or call hash()? Sort the set."
         )
     finding = Finding(
@@ -106,7 +106,7 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergen
     if unseeded and job.is_script and not job.names_checks and _seeds_nothing(first, second):
         finding.code, finding.severity = "not_seeded", "warning"
         finding.message = f"the script sets no fixed seed, so {message}"
-        return passed("the script sets no fixed seed, so it does not claim to be repeatable", findings=[finding])
+        return passed("the script sets no fixed seed, so its runs may differ", findings=[finding])
     return failed([with_differing_operator(job, runs, finding) if code == "arithmetic" else finding])
 
 

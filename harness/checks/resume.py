@@ -100,10 +100,14 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
     require_complete(resumed)
     if finding := _lost_untrained_model(straight, resumed, cut):
         return failed([finding])
-    message = f"stopped after step {cut} and restarted, it matched a straight run bit for bit up to step {total}"
-    if job.world_size > 2 and straight.ranks[0][Layout].ddp:
-        message += "; DistributedDataParallel kept its first bucket order, which a restart would otherwise change"
-    return passed(message, metrics={"steps": total, "stopped_after": cut})
+    kept_buckets = job.world_size > 2 and bool(straight.ranks[0][Layout].ddp)
+    return passed(
+        f"a restart after step {cut} matched an uninterrupted run",
+        f"The two runs were compared bit for bit up to step {total}.",
+        "The harness kept DistributedDataParallel from reordering its buckets, because a restart resets their order, "
+        "and that changes the rounding." * kept_buckets,
+        metrics={"steps": total, "stopped_after": cut},
+    )
 
 
 def _with_save_step(args: Sequence[str], steps: int) -> list[str]:
@@ -118,17 +122,17 @@ def _ended_by_itself(run: Run, steps: int) -> Run:
 
 
 def _does_not_stop(steps: int) -> Unverified:
-    hint = "{steps} must reach the argument that sets the total number of optimizer steps."
+    hint = "In `args`, pass {steps} to the script's argument for the total number of optimizer steps."
     return Unverified("does_not_stop", f"the script did not stop when it was told to take {steps} steps", hint)
 
 
 def _halves_differ(straight: Run, half: Run, divergence: Divergence) -> Judgement:
-    message = f"the run that stops half way already differs from the straight one at step {divergence.step}"
+    message = f"the run that stops half way already differs from the uninterrupted one at step {divergence.step}"
     pairs = zip(straight.ranks[0].steps[: divergence.step], half.ranks[0].steps, strict=False)
     if any(one.learning_rates != other.learning_rates for one, other in pairs):
         hint = (
-            "Its learning rate follows {steps}. Give {steps} to an argument that only stops the run, or let the script"
-            " save at {save_step}."
+            "Its learning rate depends on {steps}. Pass {steps} to an argument that only stops the run, or let the "
+            "script save at {save_step}."
         )
         return unverified("schedule_follows_steps", message, hint)
     return unverified("not_repeatable", message, "Make `repeatable` pass first.")
@@ -197,7 +201,7 @@ def _lost_untrained_model(straight: Run, resumed: Run, cut: int) -> Finding | No
         return None
     return Finding(
         code="other_model",
-        message=f"restarting after step {cut} lost a model that follows the trained one, on {wording.ranks(ranks)}",
+        message=f"restarting after step {cut} lost an averaged copy of the model, on {wording.ranks(ranks)}",
         rank=ranks[0] if len(ranks) == 1 else None,
         ranks=ranks,
         step=cut + 1,

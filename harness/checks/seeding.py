@@ -19,9 +19,9 @@ from harness.scenario.options import Options
 _HINTS = {
     "not_repeatable": "Something reseeds that generator from the clock or the system, or it is never seeded.",
     "group_disagrees": "Ranks that hold parts of one model need the same dropout and data: seed by data-parallel rank.",
-    "same_across_ranks": "They would drop and augment alike. Offset the seed by the data-parallel rank.",
-    "same_across_workers": "They would augment alike. Each worker must seed this generator for itself.",
-    "same_across_epochs": "Every epoch would augment alike. Seed each worker from torch.initial_seed().",
+    "same_across_ranks": "They would get the same dropout and augmentation. Offset the seed by the data-parallel rank.",
+    "same_across_workers": "They would apply the same augmentation. Each worker must seed this generator for itself.",
+    "same_across_epochs": "Every epoch would get the same augmentation. Seed each worker from torch.initial_seed().",
 }
 
 
@@ -64,7 +64,7 @@ def judge(job: Job, options: SeedingOptions, runs: Runs) -> Judgement:
     if faults:
         involved = {rank for fault in faults for rank in fault.ranks}
         return failed(_findings(faults), cleared_ranks=frozenset(range(job.world_size)) - involved)
-    return passed(_coverage(job, options, first, group_size), metrics={"streams": len(first)})
+    return passed(*_coverage(job, options, first, group_size), metrics={"streams": len(first)})
 
 
 def _draws(run: Run, options: SeedingOptions) -> _DrawsByStream:
@@ -131,7 +131,7 @@ def _findings(faults: Sequence[_StreamFault]) -> list[Finding]:
     return findings
 
 
-def _coverage(job: Job, options: SeedingOptions, draws: _DrawsByStream, group_size: int) -> str:
+def _coverage(job: Job, options: SeedingOptions, draws: _DrawsByStream, group_size: int) -> list[str]:
     apart = [
         wording.count(number, noun)
         for noun, number in {

@@ -85,7 +85,7 @@ def plan(job: Job, main: Run, stretch: int = 1) -> Plan | None:
 
 
 def short_run(job: Job, runs: Runs) -> Run | None:
-    """It may have broken off, which `liveness` judges."""
+    """It may have crashed or hung, which `liveness` judges."""
     if not (planned := plan(job, runs.get(runs.main))):
         return None
     return try_run(runs, planned.spec(job, runs))

@@ -78,7 +78,7 @@ def main_spec(job: Job, setting: Setting, recorders: Iterable[Recorder]) -> RunS
 
 
 def get_training_run(runs: Runs, spec: RunSpec) -> Run:
-    """The run, if it shows distributed training at all. It may have broken off, and still show a fault."""
+    """The run, if it shows distributed training at all. It may have crashed, and still show a fault."""
     run = runs.get(spec)
     if not any(rank.steps for rank in run.ranks):
         require_complete(run)
@@ -89,8 +89,10 @@ def get_training_run(runs: Runs, spec: RunSpec) -> Run:
         raise Unverified(
             "no_communication",
             f"the {spec.world_size} ranks {'issued no collective' if joined else 'joined no process group'}, "
-            "so each trained a copy of its own",
-            ("W" if joined else "Call init_process_group, and w") + "rap the model in DistributedDataParallel.",
+            "so each one trained its own copy of the model",
+            "Wrap the model in DistributedDataParallel."
+            if joined
+            else "Call init_process_group, and wrap the model in DistributedDataParallel.",
         )
     return run
 
@@ -103,7 +105,7 @@ def require_training(run: Run) -> None:
     if not any(norm > 0 for rank in run.ranks for step in rank.steps for norm in step[Gradients].norms.values()):
         raise Unverified(
             "no_gradients",
-            "no step had a gradient other than zero or NaN, so nothing was trained",
+            "every gradient in every step was zero or NaN, so nothing was trained",
             "Check that the optimizer holds the model's parameters, and that zero_grad does not follow backward.",
         )
 
@@ -115,5 +117,5 @@ def _no_steps(run: Run) -> Unverified:
     hint = "The harness sees steps of torch.optim.Optimizer and its subclasses. Do the script's arguments let it train?"
     if last_lines := run.ranks[0].last_output.strip().splitlines()[-_LINES_SHOWN:]:
         shown = "\n".join(f"  {line[:200]}" for line in last_lines)
-        hint += f"\nIts last output:\n{shown}\nAll of it is in {run.log}, in the results."
+        hint += f"\nIts last output:\n{shown}\nThe full output is in {run.log} in the results folder."
     return Unverified("no_steps", "the script ended without an optimizer step", hint)

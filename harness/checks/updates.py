@@ -47,8 +47,10 @@ def judge(job: Job, options: UpdatesOptions, runs: Runs) -> Judgement:
             return unreached(job, obstacle.reason, obstacle.message, obstacle.hint)
     steps = max(len(rank.steps) for rank in run.ranks)
     passes = wording.count(sum(step.backward_passes for step in run.ranks[0].steps), "backward pass", "backward passes")
-    message = f"the gradients of {passes} reached the weights in {wording.count(steps, 'step')}"
-    return concluded(findings, message, metrics={"steps": steps})
+    message = f"the gradients of {passes} were applied"
+    return concluded(
+        findings, message, f"The check followed them for {wording.count(steps, 'step')}.", metrics={"steps": steps}
+    )
 
 
 def _on_ranks(found: list[tuple[int, Finding | None]]) -> list[Finding]:
@@ -213,13 +215,13 @@ def _left_in_eval_mode(rank: RankEvidence) -> Iterator[Finding]:
                 step=step.number,
                 location=location,
                 hint=(
-                    "Dropout is then off, and BatchNorm's statistics stand still. Call model.train() after evaluating."
+                    "Dropout is then off, and BatchNorm's statistics stop updating. Call model.train() after evaluating."
                 ),
             )
 
 
 def _plateau_on_own_metric(run: Run) -> Iterator[Finding]:
-    """The replicas would part only at a plateau, which may be many epochs away."""
+    """The replicas would diverge only at a plateau, which may be many epochs away."""
     ranks = [rank for rank in data_ranks(run) if rank.steps and rank[Layout].ddp]
     for steps in zip(*(rank.steps for rank in ranks), strict=False):
         for location, first in steps[0][Updates].plateau_metrics.items():

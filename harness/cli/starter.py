@@ -60,7 +60,7 @@ def _text(path: Path, script: Path | None) -> str:
         if not os.path.isfile(script):
             raise UsageError(f"there is no script {script}; name an existing file, or none for a built-in workload")
         if script.suffix in (".yaml", ".yml"):
-            raise UsageError(f"{script} is no training script; to name the file to write, use --out")
+            raise UsageError(f"{script} is a scenario, not a training script; to name the file to write, use --out")
         relative = checked_text(os.path.relpath(script, path.parent), "SCRIPT")
         scalar = yaml.safe_dump(relative, default_style='"', allow_unicode=True, width=10_000).strip()
         workload = _SCRIPT.format(script=scalar)

@@ -33,8 +33,9 @@ def _add_suite(root: Element, job: JobResult, folder: Path) -> None:
     for name in ("world_size", "backend", "seed", "determinism", "precision", "strategy", "workload"):
         if (value := getattr(job, name)) not in (None, ""):
             _add(properties, "property", name=name, value=str(value))
-    for note in outline.notes(job):
-        _add(properties, "property", name="idle" if note == outline.idle_note(job) else "files", value=note)
+    notes = [("files", note) for note in outline.run_notes(job)] + [("idle", outline.idle_note(job))] * bool(job.idle)
+    for name, note in notes + [("files", note) for note in outline.file_notes(job)]:
+        _add(properties, "property", name=name, value=note)
     problems = {id(problem.check): problem for problem in outline.problems_of(job)}
     if of_the_job := problems.get(id(None)):
         _add_problem(_add(suite, "testcase", classname=job.name, name="job"), of_the_job)

@@ -61,7 +61,7 @@ def _table_of_checks(job: JobResult) -> Iterator[str]:
     if job.checks:
         yield "\n| Check | Status | Result |\n|---|---|---|\n"
     for check in job.checks:
-        yield _row(_escaped(check.name), _status(outline.outcome(check)), _escaped(check.message))
+        yield _row(_escaped(check.name), _status(outline.outcome(check)), _escaped(outline.in_one_paragraph(check)))
 
 
 def _row(*cells: str) -> str:

@@ -88,6 +88,16 @@ def outcome(check: Check) -> str:
     return "expected" if check.expected_failure else "accepted" if check.accepted else check.status
 
 
+def headline(check: Check) -> str:
+    """The result in one line. The rest of the message is detail for the reports."""
+    return one_line(check.message.partition("\n")[0])
+
+
+def in_one_paragraph(check: Check) -> str:
+    first, _, rest = check.message.partition("\n")
+    return f"{first.removesuffix('.')}. {rest}" if rest else first
+
+
 def badge_of(check: Check) -> str:
     """For a grid, where a pass with a warning must stand out."""
     warned = check.status == "pass" and any(not finding.accepted for finding in check.warnings)
@@ -149,20 +159,25 @@ def exposure(folders: list[str]) -> str:
 
 
 def notes(job: JobResult) -> list[str]:
-    """How the script was run, and what stood idle. A passing job's message has said some of it."""
-    told = [*(one_line(note) for note in job.notes if note not in job.message), idle_note(job), *_file_notes(job)]
-    return list(filter(None, told))
+    """How the script was run, and what stood idle. A passing job's message already holds its `notes`."""
+    return [*run_notes(job), *filter(None, [idle_note(job)]), *file_notes(job)]
+
+
+def run_notes(job: JobResult) -> list[str]:
+    return [] if job.status == "pass" else list(map(one_line, job.notes))
 
 
 def idle_note(job: JobResult) -> str:
-    return one_line(f"Idle, and so not tested: {wording.listing(job.idle, 8)}.") if job.idle else ""
+    return (
+        one_line(f"No rank ran on {wording.listing(job.idle, 8)}, so that hardware was not tested.") if job.idle else ""
+    )
 
 
 def idle_notes(summary: Summary) -> list[str]:
     return list(dict.fromkeys(filter(None, map(idle_note, summary.jobs))))
 
 
-def _file_notes(job: JobResult) -> list[str]:
+def file_notes(job: JobResult) -> list[str]:
     """How the user's files were protected, and what the script wrote elsewhere."""
     if not (files := job.files):
         return []
@@ -235,7 +250,7 @@ def warnings_of(job: JobResult) -> list[Problem]:
                 found.append(replace(explain(job, alone), status="pass", is_warning=True))
     if job.unused_accepts:
         headline = one_line(f"`accept` names {wording.listing(job.unused_accepts, 20)}, which matched nothing")
-        hint = "Remove it if the cause is mended. Otherwise copy the code from the brackets after the finding."
+        hint = "Remove it if the cause is fixed. Otherwise copy the code from the brackets after the finding."
         found.append(Problem(job, None, "pass", headline, [hint], is_warning=True))
     return found
 
@@ -278,7 +293,7 @@ def whereabouts(finding: Finding) -> str:
     if len(finding.ranks or ()) > len(finding.placements) > 1:  # too many to list
         return f"They ran on {finding.host}." if finding.host else ""
     told = "; ".join(f"{wording.ranks(own)} ran on {place}" for place, own in ranks.items())
-    return f"{told[:1].upper()}{told[1:]}." if told else ""
+    return wording.sentence(told) if told else ""
 
 
 def shown(text: str) -> str:

@@ -36,6 +36,7 @@ _STYLES = {
     "skip": "dim",
 }
 _FEW_JOBS = 3
+_NARROWEST = 80  # on a narrower terminal, lines wrap instead of being cut
 _FIRST_TICK_SECONDS, _LONGEST_TICK_SECONDS = 5, 30
 _PROBLEMS_SHOWN = 20
 _INDENT = " " * len("FAIL ")
@@ -180,19 +181,23 @@ class _LiveProgress(_PlainProgress):
 
 
 def _table_of_checks(screen: _Screen, jobs: list[JobResult]) -> None:
-    """With few jobs there is room to say what each pass covered."""
+    """With few jobs there is room for a line on each check."""
     checks = [check for job in jobs for check in job.checks]
     status_width = max((len(outline.outcome(check)) for check in checks), default=0)
     name_width = max((len(one_line(check.name)) for check in checks), default=0)
     for job in jobs:
         screen.line()
-        screen.line((one_line(job.name), "bold"), (f"  {one_line(outline.setting(job))}", "dim"))
+        screen.hanging((one_line(job.name), "bold"), "  ", text=one_line(outline.setting(job)))
         explained = {id(problem.check) for problem in outline.problems_of(job)}
         for check in job.checks:
             word = outline.outcome(check)
             status = (f"  {word:{status_width}}  ", _STYLES[word])
-            message = "see below" if id(check) in explained else shortened(one_line(check.message), 600)
-            screen.hanging(status, f"{one_line(check.name):{name_width}}  ", text=message)
+            name = f"{one_line(check.name):{name_width}}  "
+            message = "see below" if id(check) in explained else shortened(outline.headline(check), 600)
+            if screen.is_live and job.status == "pass":  # the report has the rest
+                room = max(screen.console.width, _NARROWEST) - len(status[0] + name)
+                message = textwrap.shorten(message, max(room, 20), placeholder=" ...")
+            screen.hanging(status, name, text=message)
         if job.message and job.status in ("pass", "skip"):
             screen.hanging("  ", text=one_line(job.message))
         for note in outline.notes(job):

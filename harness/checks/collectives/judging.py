@@ -61,7 +61,7 @@ def judge_values(
     if not _proves_something(cases):
         return _no_cases(backend, unsupported)
     return passed(
-        _coverage(cases, series.get("unsupported", []), backend, world_size),
+        *_coverage(cases, series.get("unsupported", []), backend, world_size),
         metrics={"cases": len(cases), "failed_cases": 0},
         series=series,
     )
@@ -105,24 +105,27 @@ def _combinations(cases: Iterable[CollectiveCase]) -> list[str]:
     return [f"{title} ({', '.join(names)})" for title, names in dtypes.items()]
 
 
-def _coverage(cases: Sequence[CollectiveCase], unsupported: Sequence[str], backend: str, world_size: int) -> str:
+def _coverage(cases: Sequence[CollectiveCase], unsupported: Sequence[str], backend: str, world_size: int) -> list[str]:
     def named(noun: str, names: Iterable[str | None]) -> str:
         distinct = [name for name in dict.fromkeys(names) if name]
-        return wording.listing(distinct) if len(distinct) <= 2 else wording.count(len(distinct), noun)
+        return ", ".join(distinct) if len(distinct) <= 2 else wording.count(len(distinct), noun)
 
     valued = [case for case in cases if case.call != "barrier"]
     largest = max((case.buffer_bytes(world_size) for case in valued), default=0)
-    parts = [
+    covered = [
         named("collective", (case.call for case in cases)),
-        named("op", (case.op for case in cases)),
+        named("reduce op", (case.op for case in cases)),
         named("dtype", (case.dtype for case in valued)),
-        f"up to {wording.size(largest)}" if valued else "",
+        f"sizes up to {wording.size(largest)}" if valued else "",
     ]
-    message = f"{wording.count(len(cases), 'case')} right on {wording.count(world_size, 'rank')}: "
-    message += ", ".join(filter(None, parts))
+    left_out = f"{backend} does not support {wording.listing(unsupported)}, so that was left out."
     if len(unsupported) > 2:
-        return f"{message}; what {backend} does not support is listed in the series `unsupported`"
-    return f"{message}; {backend} does not support {wording.listing(unsupported)}" if unsupported else message
+        left_out = f"What {backend} does not support was left out. The series `unsupported` in the results lists it."
+    return [
+        f"{wording.count(len(cases), 'case')} gave the right values on {wording.count(world_size, 'rank')}",
+        f"The cases cover {wording.listing(filter(None, covered))}.",
+        left_out if unsupported else "",
+    ]
 
 
 def _case_reports(run: Run, cases: Sequence[CollectiveCase]) -> list[CaseReport]:
@@ -151,7 +154,7 @@ def _finding(group: Sequence[CaseReport], cases: Sequence[CollectiveCase], backe
     if seen["kind"] == "refused":
         what = f"{backend} should support this, but rank {first.rank} got {seen['error'].strip().splitlines()[0]}"
     elif seen["kind"] == "early":
-        what = f"rank {first.rank} left when only {seen['actual']} of {seen['expected']} ranks had arrived"
+        what = f"rank {first.rank} left the barrier when only {seen['actual']} of {seen['expected']} ranks had arrived"
     else:
         sender = "" if seen["sender"] is None else f" (from rank {seen['sender']})"
         what = (
@@ -175,12 +178,12 @@ def _finding(group: Sequence[CaseReport], cases: Sequence[CollectiveCase], backe
 def _hint(first: CollectiveCase, bad: set[CollectiveCase], cases: Sequence[CollectiveCase], backend: str) -> str:
     """What the failing cases have in common, which is where to look."""
     if first.strided:
-        return f"{backend} takes this tensor for a contiguous one, with no error. Call .contiguous() on what you pass."
+        return f"{backend} silently treats this tensor as contiguous. Call .contiguous() on what you pass."
     if first.op == "premul_sum":
-        return "FSDP2 reaches PREMUL_SUM through a custom gradient divide factor. Reduce in float32, or scale by hand."
+        return "FSDP2 uses PREMUL_SUM if you set a gradient divide factor. Reduce in float32, or scale by hand."
     tried = {case for case in cases if case.title == first.title and not case.strided and (case.size or case in bad)}
     if first.call == "barrier":
-        return "Code that counts on a barrier, such as reading a file that another rank wrote, is not safe here."
+        return "Code that relies on a barrier, such as reading a file that another rank wrote, is not safe here."
     if bad == tried:
         return f"Every case of {first.title} fails."
     traits = []

@@ -54,30 +54,35 @@ def judge(job: Job, options: DataOptions, runs: Runs) -> Judgement:
         for step in steps
     )
     if not samples:
-        message = "no samples were seen, in a DataLoader or in the arguments of a model"
-        return unverified("no_samples", message, "Call the model, not its forward method, with the batch as tensors.")
+        message = "the harness found no samples, either in a DataLoader or in a model's arguments"
+        return unverified("no_samples", message, "Call model(batch), not model.forward(batch), and pass tensors.")
     if len(ranks) == 1 and not epochs_compared:
-        return skipped("one_share", "the data is not split among ranks, and no second shuffled epoch began")
+        return skipped("one_share", "the data is not split, and no second shuffled epoch began")
     count = max(len(rank.steps) for rank in ranks)
-    shares = f"{len(ranks)} ranks trained on different samples ({samples:,} in {wording.count(count, 'step')})"
+    headline = f"{len(ranks)} ranks trained on different samples for {wording.count(count, 'step')}"
     if sharing.on_purpose:
-        shares = f"{len(ranks)} ranks share samples no more often than their sampler repeats them in one process"
-    parts = [shares if len(ranks) > 1 else "", _order_seen(ranks, epochs_compared)]
+        headline = "the ranks repeat samples no more than one process does"
+    elif len(ranks) == 1:
+        headline = "the order of the samples changed between epochs"
+    more = [
+        f"The check saw {wording.count(samples, 'sample')}.",
+        _order_seen(ranks, epochs_compared) * (len(ranks) > 1),
+    ]
     batches = [batch for step in ranks[0].steps for batch in step[Samples].batches]
     if len(ranks) > 1 and batches and not (share_sketch(ranks[0]) or any(b.last or b.epoch for b in batches)):
-        parts.append("the rest of the epoch could not be compared")
-    return passed("; ".join(filter(None, parts)), metrics={"steps": count, "samples": samples})
+        more.append("The samples in the rest of the epoch could not be compared.")
+    return passed(headline, *more, metrics={"steps": count, "samples": samples})
 
 
 def _order_seen(ranks: list[RankEvidence], epochs_compared: bool) -> str:
     batches = [batch for step in ranks[0].steps for batch in step[Samples].batches]
     if epochs_compared:
-        return "the order changed between epochs"
+        return "Their order changed between epochs."
     if not batches:
-        return "epochs went unseen, as no DataLoader fed the model"
+        return "No DataLoader fed the model, so the order of the epochs was not checked."
     if any(batch.shuffled for batch in batches):
-        return "too little of a second epoch ran to compare its order"
-    return "the sampler does not say that it shuffles, so the epochs' order was not judged"
+        return "Too little of a second epoch ran to check that its order changes."
+    return "The sampler is not known to shuffle, so the order of the epochs was not checked."
 
 
 def _epoch_order(ranks: list[RankEvidence]) -> tuple[bool, list[Finding]]:

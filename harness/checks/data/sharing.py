@@ -19,7 +19,7 @@ from harness.evidence.training import Batch, EpochShare, ProbedDataset, ProbedSa
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 
-_SETTLED_BY = "That is a fault if the dataset augments its samples, and none if it picks each rank's share itself."
+_WHEN_A_FAULT = "That is a fault if the ranks only augment the same samples, but fine if the dataset shards itself."
 _FEWEST_REPEATS = 10  # besides a sampler's padding
 _SMALLEST_SHARE = 0.1  # of repeats; shuffling by rank gives a quarter or more
 _PROBED = 8
@@ -45,8 +45,8 @@ def examine_sharing(job: Job, runs: Runs, ranks: list[RankEvidence], everyone: l
     if not has_indices:
         if (overlap := by_labels(ranks)) is None:
             return Sharing()
-        message = f"{wording.ranks(overlap.ranks)} get other inputs, but the same labels in the same order"
-        return Sharing(doubt=Unverified("same_labels", message, f"{_SETTLED_BY}\nSplit the stream by rank."))
+        message = f"{wording.ranks(overlap.ranks)} get different inputs, but the same labels in the same order"
+        return Sharing(doubt=Unverified("same_labels", message, f"{_WHEN_A_FAULT}\nSplit the stream by rank."))
     of_shares = _overlapping_shares(ranks)
     if of_shares and not _sketches_indices(ranks[0]):
         return Sharing([_shared(overlap, everyone)] if overlap else of_shares)
@@ -55,9 +55,11 @@ def examine_sharing(job: Job, runs: Runs, ranks: list[RankEvidence], everyone: l
     involved = suspected[0].ranks or []
     if (same := _hold_same_data(job, runs, [everyone[rank] for rank in involved[:2]])) is None:
         message = (
-            f"{wording.ranks(involved)} read the same indices, and whether these are the same samples cannot be told"
+            f"{wording.ranks(involved)} read the same indices, and the harness cannot tell if the samples are the same"
         )
-        return Sharing(doubt=Unverified("same_indices", message, f"{_SETTLED_BY}\nA DistributedSampler settles it."))
+        return Sharing(
+            doubt=Unverified("same_indices", message, f"{_WHEN_A_FAULT}\nUse a DistributedSampler to be sure.")
+        )
     return Sharing(suspected if same else [])
 
 
@@ -65,7 +67,9 @@ def _shared(overlap: Overlap, everyone: list[RankEvidence]) -> Finding:
     first, second = (everyone[rank] for rank in overlap.ranks[:2])
     has_loader = any(step[Samples].batches for step in first.steps)
     local_ranks = {rank.environment.get("variables", {}).get("LOCAL_RANK") for rank in (first, second)}
-    if overlap.identical and first.node != second.node and len(local_ranks) == 1 and len(everyone) > len(overlap.ranks):
+    across_nodes = overlap.identical and first.node != second.node
+    follows_local_rank = across_nodes and len(local_ranks) == 1 and len(everyone) > len(overlap.ranks)
+    if follows_local_rank:
         hint = "They have the same LOCAL_RANK on different nodes. Shard the data by RANK."
     elif overlap.identical and has_loader:
         hint = "Their batches are identical. Does the DataLoader have a DistributedSampler, with the global rank?"
@@ -77,12 +81,12 @@ def _shared(overlap: Overlap, everyone: list[RankEvidence]) -> Finding:
         hint = hint if len(seeds) == 1 else "Their parts of the data overlap. Give each rank a part of its own."
     else:
         hint = "Their shares overlap. Every rank must shuffle with the same seed, and then take its own part."
-    if overlap.identical and first.node != second.node and "LOCAL_RANK" not in hint:
+    if across_nodes and not follows_local_rank:
         hint += "\nThey are on different nodes: is the data sharded by LOCAL_RANK?"
     return Finding(
         code="shared_samples",
         message=f"{wording.ranks(overlap.ranks)} train on the same samples from step {overlap.step}: "
-        f"{overlap.repeats:,} of {overlap.seen:,} were repeats",
+        f"{overlap.repeats:,} of {overlap.seen:,} samples were repeats",
         ranks=overlap.ranks,
         step=overlap.step,
         hint=hint,
@@ -114,7 +118,7 @@ def _overlapping_shares(ranks: Sequence[RankEvidence]) -> list[Finding]:
         return []
     involved = sorted({rank for group in holders.values() if len(group) > 1 for rank in group})
     hint = (
-        "Each goes through the whole dataset. Give the DataLoader a DistributedSampler."
+        "Each rank goes through the whole dataset. Give the DataLoader a DistributedSampler."
         if len({tuple(sketches[rank]) for rank in involved}) == 1
         else "Every rank must list, split and shuffle the samples alike, and then take its own part.\n"
         "Does the sampler's seed, a random split or the order of a file list differ by rank?"
@@ -145,7 +149,7 @@ def repeating_workers(ranks: Sequence[RankEvidence]) -> list[Finding]:
         message=f"from step {step}, the {workers} loader workers of {wording.ranks(found)} each give the same batches",
         ranks=list(found),
         step=step,
-        hint="An IterableDataset runs whole in every worker. Split it by torch.utils.data.get_worker_info().",
+        hint="Every worker iterates over the whole IterableDataset. Split it with torch.utils.data.get_worker_info().",
     )
     return [finding]
 

@@ -51,20 +51,23 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
             return failed([finding])
         _require_all_trained(run)
     parked = [len(rank.steps) for run in counted for rank in run.ranks if rank.ended and rank.ended.how == "parked"]
-    parts = [f"{wording.count(job.world_size, 'rank')} ran to the end in {wording.count(len(counted), 'run')}"]
+    ranks = wording.count(job.world_size, "rank")
+    headline, more = f"{ranks} ran to the end", [f"No rank crashed or hung in {wording.count(len(counted), 'run')}."]
+    if parked and job.is_script:
+        headline = f"{ranks} ran until the harness stopped them at step {max(parked)}"
+        headline = headline if job.world_size > 1 else f"1 rank ran until the harness stopped it at step {max(parked)}"
+        more.append(f"What the script does after step {max(parked)} was not checked. Raise --steps to see more.")
     if job.is_script and (main := next((run for run in counted if run.spec.name == MAIN), None)):
         short = short_run.short_run(job, runs)
         if short is None:
-            parts.append(f"they reached {short_run.reached(main)}")
+            more.append(f"The ranks reached {short_run.reached(main)}.")
         elif short.complete:
-            parts.append(f"with shortened datasets they reached {short_run.reached(short)}")
+            more.append(f"In an extra run with shortened datasets, the ranks reached {short_run.reached(short)}.")
         elif _short_run_shows_fault(job, runs, short):
             return _broken(runs, short)
         else:
-            parts.append(_short_run_crash(short))
-    if parked and job.is_script:
-        parts.append(f"what follows step {max(parked)} went unseen")
-    return passed("; ".join(parts), metrics={"runs": len(counted)}, findings=_dead_threads(counted))
+            more.append(_short_run_crash(short))
+    return passed(headline, *more, metrics={"runs": len(counted)}, findings=_dead_threads(counted))
 
 
 def _broken(runs: Runs, run: Run) -> Judgement:
@@ -82,7 +85,7 @@ def _require_all_trained(run: Run) -> None:
                 f" {most}"
             )
             raise Unverified(
-                "rank_waits", message, "If it waits for the end of their training, raise --steps to reach that."
+                "rank_waits", message, "If it is meant to wait until the others finish, raise --steps so that they do."
             )
 
 
@@ -126,7 +129,7 @@ def _no_training(run: Run) -> Finding | None:
 
 
 def _short_run_shows_fault(job: Job, runs: Runs, run: Run) -> bool:
-    """Whether the run with short datasets broke off for a reason other than the shortening."""
+    """Whether the run with short datasets failed for a reason other than the shortening."""
     code = explain(run)[0].code
     if code not in ("rank_raised", "rank_exited", "rank_killed"):
         return True
@@ -149,7 +152,7 @@ def _short_run_shows_fault(job: Job, runs: Runs, run: Run) -> bool:
 def _short_run_crash(run: Run) -> str:
     rank = next((rank for rank in run.ranks if has_failed(rank)), run.ranks[0])
     first_line = failure(rank)[1].partition("\n")[0]
-    return f"with shortened datasets it {first_line}, which the shortening may have caused"
+    return f"An extra run with shortened datasets failed, which the shortening may have caused: a rank {first_line}"
 
 
 def _with_shapes(runs: Runs, run: Run, finding: Finding) -> Finding:

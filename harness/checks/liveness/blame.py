@@ -14,7 +14,7 @@ from harness.results.verdict import Finding
 
 _PLACES_TOLD = 3
 _ONLY_ONCE = (
-    "A second try got further. Look for a race between the ranks, or for a file that the first try left behind."
+    "A second run got further. Look for a race between the ranks, or for a file that the first run left behind."
 )
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Read error|Socket (unexpectedly )?closed|Timed out waiting"
@@ -121,15 +121,15 @@ def _holding_up(run: Run) -> list[RankEvidence]:
 def _timeout(run: Run) -> Finding:
     busy = [rank for rank in run.ranks if not _is_waiting(rank)]
     lingering = [rank for rank in run.ranks if has_left(rank) and rank.exited is None]
-    silence = f"nothing moved for {run.timeout:g} s" if run.outcome == "timed_out" else "the backend timed out"
-    hint = f"If that takes this long by right, raise the timeout, as in --set timeout={4 * run.timeout:g}."
+    silence = f"no rank made progress for {run.timeout:g} s" if run.outcome == "timed_out" else "the backend timed out"
+    hint = f"If it is meant to take this long, raise the timeout, as in --set timeout={4 * run.timeout:g}."
     if lingering and not busy:
         who = wording.ranks(rank.rank for rank in lingering)
         return _finding(run, "timeout", f"{who} reached the end of the program, but did not exit", lingering, None)
     if any(fault.kind == "hang" for rank in busy for fault in rank.injected):
         hint = "The scenario's `faults` asked for this."
     elif frozen := [rank.rank for rank in busy if rank.frozen]:
-        hint = f"{wording.ranks(frozen).capitalize()} did not even answer: stopped, or stuck in native code."
+        hint = f"{wording.ranks(frozen).capitalize()} did not respond, as when stopped or stuck in native code."
     places = _places(run, busy)
     return _finding(run, "timeout", f"{_after(run, (busy or run.ranks)[0])}{silence}: {places}", busy, hint)
 
@@ -146,17 +146,17 @@ def _mismatch(run: Run) -> Finding:
         longest, shortest = max(lengths, key=lengths.__getitem__), min(lengths, key=lengths.__getitem__)
         hint = (
             f"Rank {longest}'s loader has {lengths[longest]} batches and rank {shortest}'s has {lengths[shortest]}.\n"
-            "Give every rank as many, with a DistributedSampler, or train inside DistributedDataParallel.join()."
+            "Give every rank equally many with a DistributedSampler, or train inside DistributedDataParallel.join()."
         )
-        strayed = odd or [run.ranks[rank] for rank in lengths if lengths[rank] == lengths[longest]]
+        culprits = odd or [run.ranks[rank] for rank in lengths if lengths[rank] == lengths[longest]]
     else:
-        # A backward pass is where training should be, so a call of the script's own is what strayed.
+        # A backward pass is where training should be, so the script's own call is the one to blame.
         callers = [rank for rank in run.ranks if position_of(rank).in_collective]
-        strayed = odd or (callers if len(groups) > 1 else [])
+        culprits = odd or (callers if len(groups) > 1 else [])
         if left:
-            hint = "Does it stop on a condition that only it can see? Broadcast the decision, so that all ranks stop."
+            hint = "Does one rank stop on a condition that only it sees? Broadcast the decision, so that all stop."
     if any(map(is_parked, run.ranks)) and run.outcome == "deadlocked":
-        strayed = [rank for rank in run.ranks if not rank.gone]
+        culprits = [rank for rank in run.ranks if not rank.gone]
         hint = "The others trained on without that call. Every rank must call the wrapped model equally often."
     if left and 2 * len(left) <= len(run.ranks):
         rest = _places(run, [], leaving_out=left)
@@ -167,18 +167,18 @@ def _mismatch(run: Run) -> Finding:
         sizes = group_ranks_by(
             (rank.rank, str(rank.snapshot.pending[:1] if rank.snapshot else "")) for rank in run.ranks
         )
-        strayed = [run.ranks[rank] for rank in minority(sizes)] if run.outcome == "deadlocked" else []
+        culprits = [run.ranks[rank] for rank in minority(sizes)] if run.outcome == "deadlocked" else []
     elif left:
         hint = hint if len(set(lengths.values())) > 1 else "Is that call, or an extra step, made on some ranks only?"
     code = "deadlock" if run.outcome == "deadlocked" else "collective_mismatch"
-    ending = "; they can never match" if run.outcome == "deadlocked" else ""
+    ending = "; these calls can never match" if run.outcome == "deadlocked" else ""
     if aborted := [rank.rank for rank in run.ranks if aborted_by_backend(rank)]:
         ending = f"; the backend aborted {wording.ranks(aborted)}"
     elif not left and run.outcome != "deadlocked":
         lost = next((rank.ended.message for rank in run.ranks if rank.ended and lost_a_peer(rank)), "")
-        ending = f"; the connection between them failed: {lost}".removesuffix(": ")
+        ending = f"; the connection between them failed{f': {lost}' if lost else ''}"
     after = _after(run, min(run.ranks, key=lambda rank: len(rank.steps)))
-    return _finding(run, code, f"{after}{_places(run, strayed)}{ending}", strayed, hint)
+    return _finding(run, code, f"{after}{_places(run, culprits)}{ending}", culprits, hint)
 
 
 def _same_place_hint(run: Run) -> str:
@@ -276,7 +276,7 @@ def doing(ranks: list[RankEvidence]) -> str:
     return f"{who} {was}{_at(first) or ' outside any collective'}"
 
 
-def failure(rank: RankEvidence) -> tuple[str, str]:
+def failure(rank: RankEvidence, plural: bool = False) -> tuple[str, str]:
     """A finding's code, and the rest of a sentence that begins with the rank."""
     if rank.ended and rank.ended.how == "raised":
         return "rank_raised", f"raised{_at(rank)}: {rank.ended.message}"
@@ -286,4 +286,4 @@ def failure(rank: RankEvidence) -> tuple[str, str]:
     if code >= 0:
         return "rank_exited", f"exited with code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    return "rank_killed", f"was killed by {name}{_at(rank)}"
+    return "rank_killed", f"{'were' if plural else 'was'} killed by {name}{_at(rank)}"

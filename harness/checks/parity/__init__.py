@@ -44,12 +44,14 @@ def recorders(job: Job, options: ParityOptions, setting: Setting) -> Iterator[Re
 
 def judge(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
-        return skipped("one_rank", "one rank is its own reference")
+        return skipped("one_rank", "a single rank needs no comparison with one process")
     main = get_training_run(runs, runs.main)
     require_training(main)
     if any(info.opaque for info in tensors_of(main.ranks[0]).values()):
         message = "the parameters are sharded in a way that does not say which part a rank holds"
-        raise Unverified("unknown_sharding", message, "Leave parity out, or accept this reason.")
+        raise Unverified(
+            "unknown_sharding", message, "Remove the check `parity`, or add --accept parity:unknown_sharding."
+        )
     same_samples = len({tuple(rank.steps[0][Samples].rows) for rank in main.ranks[:2]}) == 1
     if same_samples and (doubt := undeclared_model_parallelism(job, main)):
         raise doubt
@@ -82,7 +84,7 @@ def _of_pipeline(recording: trial.Recording, options: ParityOptions) -> Conclusi
     )
     if shared := [name for name, count in holders.items() if count > 1]:
         message = f"several stages of the pipeline have a parameter named {shared[0]}"
-        hint = "Cut the stages out of the whole model so that they keep its names, as deleting its other layers does."
+        hint = "Keep the whole model's parameter names in each stage, for example by deleting the other layers."
         raise Unverified("other_tensors", message, hint)
     joined = conclude(trial.replay_joined(recording, options.max_scratch, feed=True))
     if _averages_sums(joined, joined.trial) and joined.may_sum:
@@ -152,7 +154,7 @@ def _weigh_up(copies: Conclusion, joined: Conclusion) -> Conclusion:
         joined.failure, joined.obstacle = None, _summed_loss(None)
     elif joined.obstacle and copies.obstacle and copies.obstacle.reason != joined.obstacle.reason:
         first, second = copies.obstacle, joined.obstacle
-        message = f"{first.message}; and on the ranks' joined batch, {second.message}"
+        message = f"{first.message}; and when the ranks' batches are joined into one, {second.message}"
         hint = "\n".join(filter(None, [first.hint, second.hint]))
         reason = second.reason if first.reason == "not_reproduced" else first.reason
         copies.obstacle = Unverified(reason, message, hint, first.retry or second.retry)
@@ -161,10 +163,10 @@ def _weigh_up(copies: Conclusion, joined: Conclusion) -> Conclusion:
 
 
 def _summed_loss(obstacle: Unverified | None) -> Unverified:
-    joined = f"; on the ranks' joined batch, {obstacle.message}" if obstacle else ""
+    joined = f"; when the ranks' batches are joined into one, {obstacle.message}" if obstacle else ""
     return Unverified(
         "summed_loss",
-        f"the loss may be a sum over samples, so whether the ranks should sum or average it is unknown{joined}",
+        f"the loss may be a sum over samples, so it is unclear whether the ranks should sum or average it{joined}",
         "Take the mean over the batch, or divide by the length of the batch itself.",
     )
 
@@ -174,8 +176,7 @@ def _verdict(found: Conclusion) -> Judgement:
         return failed([found.failure, *found.warnings], **found.details)
     if found.obstacle:
         return undecided(found.obstacle, **found.details)
-    unseen = "; the counts inside its loss could not be seen" * (found.hides_counts and not found.trial.is_joined)
-    return passed(found.coverage() + unseen, findings=found.warnings, **found.details)
+    return passed(*found.coverage(), findings=found.warnings, **found.details)
 
 
 def _differing_operator(copies: Conclusion, max_bytes: int | None) -> str | None:
@@ -198,7 +199,7 @@ def _differing_operator(copies: Conclusion, max_bytes: int | None) -> str | None
         loading = {call.location for call in calls[:start]} - {call.location for call in calls[start : start + 1]}
         kept = [call for call in calls if call.module or call.location not in loading]
         if difference := operators.first_difference(kept, others):
-            return f"Between rank {rank.rank} and its copy, {difference}."
+            return f"Between rank {rank.rank} and its replay in one process, {difference}."
     return None
 
 
@@ -213,7 +214,7 @@ def _with_wrong_device(job: Job, runs: Runs, finding: Finding) -> Finding:
         return finding
     return finding.model_copy(
         update={
-            "message": f"{finding.message}; {wording.ranks(ranks)} compute{'s' * (len(ranks) == 1)} wrongly",
+            "message": f"{finding.message}; {wording.ranks(ranks)} compute{'s' * (len(ranks) == 1)} wrong values",
             "rank": ranks[0] if len(ranks) == 1 else None,
             "ranks": ranks,
             "hint": evidence,
@@ -244,7 +245,7 @@ def _by_training_alone(job: Job, runs: Runs) -> tuple[list[int], str]:
         weights = repr([step[Weights].parameters for step in rank.steps])
         by_model[rank.environment["device_name"], rank.environment["threads"]].append((rank.rank, weights))
     odd = sorted(rank for votes in by_model.values() for rank in minority(group_ranks_by(votes)))
-    return odd, "Each rank also trained alone on the same samples, and the others agreed in every bit."
+    return odd, "Each rank also trained alone on the same samples, and all the other ranks agreed bit for bit."
 
 
 CHECK = Definition(

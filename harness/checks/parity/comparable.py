@@ -19,7 +19,7 @@ _LARGEST_RESIDUAL = 0.02
 def find_obstacles(trial: Trial, steps: list[Measured], limit: float) -> None:
     for step in steps:
         if any(own.skipped != step.references[0].skipped for own in step.ranks.values()):
-            message = f"GradScaler skipped other steps in one process, at step {step.number}"
+            message = f"at step {step.number}, GradScaler skipped different steps in one process than on the ranks"
             hint = "Lower GradScaler's init_scale, or check the script in full precision."
             step.obstacle = step.obstacle or Unverified("other_skipped_steps", message, hint)
     if trial.is_joined:
@@ -65,7 +65,7 @@ def _other_passes(step: Measured) -> Unverified | None:
             return Unverified(
                 "other_batch_size",
                 f"one process makes {wording.count(reference.backward_passes, 'backward pass', 'backward passes')} "
-                f"at step {step.number}, and a rank {own.backward_passes}",
+                f"at step {step.number}, but a rank makes {own.backward_passes}",
                 "Choose a number of micro-batches that divides by the world size.",
             )
     return None
@@ -82,10 +82,10 @@ def _not_reproduced(step: Measured, passes: Sequence[Sequence[BackwardPass]]) ->
         return None
     return Unverified(
         "not_reproduced",
-        f"given their batches and random state, one process gets other gradients than {wording.ranks(unlike)} "
-        f"computed before any reduction, at step {step.number}",
-        "The loss uses something that the replay does not carry: other ranks' samples, or labels or noise that come "
-        "from neither a DataLoader, nor the model's arguments, nor a global generator.",
+        f"at step {step.number}, one process could not reproduce the gradients that {wording.ranks(unlike)} computed "
+        "before any reduction, although it had the same batches and random state",
+        "The loss uses something that the harness cannot replay. That may be other ranks' samples, or labels or noise "
+        "that do not come from a DataLoader, the model's arguments or a global generator.",
     )
 
 
@@ -94,7 +94,7 @@ def _hidden_counts(step: Measured) -> Unverified | None:
     for passes in zip(*step.passes, strict=False):
         unexplained = [(one.ratio or 0) / (next(iter(term_ratios(one)), 1) or 1) for one in passes]
         if not all(math.isclose(factor, unexplained[0], rel_tol=1e-3) for factor in unexplained):
-            message = f"at step {step.number}, the ranks scale their losses by numbers that the replay cannot see"
+            message = f"at step {step.number}, the ranks scale their losses by numbers that the harness cannot see"
             return Unverified("not_reproduced", message, "Divide by a count after the loss is summed, not before.")
     return None
 
@@ -115,7 +115,7 @@ def _joined_obstacle(reference: Step, shares: Sequence[Step]) -> Unverified | No
         return Unverified(
             "random_in_step",
             f"the script draws random numbers from {drawn[0]} at step {reference.number}, "
-            "and one process gets others than the ranks",
+            "and one process gets different numbers than the ranks",
             "Switch that noise off for this check, or draw it for the global batch and give each rank its slice.",
         )
     return None
@@ -148,7 +148,7 @@ def _other_samples(reference: Step, shares: Sequence[Step]) -> Unverified:
     total = sum(step[Samples].count for step in shares)
     if not own:
         hint = "Feed the model from a DataLoader, or call it with the batch as tensors."
-        return Unverified("no_samples", f"the gradients differ {at}, but the samples could not be seen", hint)
+        return Unverified("no_samples", f"the gradients differ {at}, but the harness found no samples", hint)
     if total != own:
         return Unverified(
             "other_batch_size",

@@ -70,36 +70,31 @@ class Conclusion:
     def other_targets(self) -> bool:
         return any(reference[Replayed].other_targets for step in self.steps for reference in step.references)
 
-    def coverage(self) -> str:
+    def coverage(self) -> list[str]:
+        """The headline of a pass, and then what it covered."""
         trial, recording = self.trial, self.trial.recording
-        excused = [step.number for step in self.steps if step.error > self.base.value]
-        error = max((step.error for step in self.steps if step.number not in excused), default=self.steps[0].error)
+        noisy = [step.number for step in self.steps if step.error > self.base.value]
+        error = max((step.error for step in self.steps if step.number not in noisy), default=self.steps[0].error)
         tiny = set.intersection(*(set(step.too_small) for step in self.steps))
-        short = ""
+        steps, left_out = wording.count(len(self.steps), "step"), ""
         if len(self.steps) < recording.steps:
-            short = f"one process takes only {wording.count(len(self.steps), 'step')}"
+            left_out = f"As one process, the script takes only {steps}."
         elif recording.steps < max(len(rank.steps) for rank in trial.ranks.ranks):
-            why = (
-                f"the recording ends there, as {recording.shortage}"
-                if recording.shortage
-                else "not all ranks took them"
-            )
-            short = f"later steps were left out: {why}"
-        parts = [
-            (
-                f"{trial.job.world_size} ranks match one"
-                f" process{' on their joined batch' * (trial.is_joined and trial.job.is_script)} over"
-                f" {wording.count(len(self.steps), 'step')}:"
-                f" {'gradient' if trial.job.is_script else 'loss and gradient'} error {error:.1e}, limit"
-                f" {self.base.value:.0e} for {self.base.source}"
-            ),
-            "the same weights",
-            f"{wording.numbered('step', excused)} within the model's own rounding noise" if excused else "",
-            f"{wording.listing(sorted(tiny), 3)} too small to judge" if tiny else "",
-            short,
-            *recording.changes(),
+            why = recording.shortage or "not all ranks took them"
+            left_out = f"Later steps were left out, because {why}."
+        return [
+            f"{trial.job.world_size} ranks match one process for {steps} (error {error:.1e})",
+            f"That is the largest relative error of {'a gradient' if trial.job.is_script else 'the loss or a gradient'}"
+            f", and the limit for {self.base.source} is {self.base.value:.0e}. The weights match too.",
+            "One process trained on the ranks' batches, joined into one." * (trial.is_joined and trial.job.is_script),
+            f"The error is above that limit at {wording.numbered('step', noisy)}, but the model's own rounding noise "
+            "explains it." * bool(noisy),
+            f"The gradient of {wording.listing(sorted(tiny), 3)} was too small to compare." * bool(tiny),
+            left_out,
+            f"For the comparison, {wording.listing(recording.changes())}." * bool(recording.changes()),
+            "The harness could not see what the loss is divided by, so it would miss a mean of unequal means."
+            * (self.hides_counts and not trial.is_joined),
         ]
-        return "; ".join(filter(None, parts))
 
     def _passes(self) -> Iterator[BackwardPass]:
         return (one for step in self.steps for passes in step.passes for one in passes)
@@ -141,7 +136,7 @@ def conclude(trial: Trial, rounds_alike: bool = False) -> Conclusion:
     blocked = next((step.blocked for step in steps if step.blocked), None)
     found.obstacle = blocked or trial.unfinished() or limits.too_coarse(trial, steps, base)
     if not found.obstacle and not any(step.reference_norm > 0 for step in steps):
-        found.obstacle = Unverified("no_gradients", "no step could be compared with a gradient other than zero")
+        found.obstacle = Unverified("no_gradients", "the gradient was zero in every step that could be compared")
     if found.matches:
         found.warnings += filter(None, [findings.of_batch_norm(trial)])
     return found

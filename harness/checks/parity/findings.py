@@ -22,7 +22,7 @@ def of_gradients(trial: Trial, step: Measured, base: Limit) -> Finding | None:
         return None
     if step.one_sided:
         return _one_sided(step)
-    source = f"for {base.source}" if step.limit == base.value else "from the model's own noise"
+    source = f"for {base.source}" if step.limit == base.value else "that the model's rounding noise allows"
     is_gradient = any(step.tensor in own[Gradients].norms for own in step.ranks.values())
     what = f"the gradient of {step.tensor}" if is_gradient else f"the {step.tensor}"
     what = "the gradient before clipping" if step.unclipped_ratio else what
@@ -51,15 +51,10 @@ def of_weights(step: Measured, between_steps: bool) -> Finding | None:
     some, names = len(ranks) < len(step.ranks), wrong[ranks[0]]
     where = f" on {wording.ranks(ranks)}" if some else ""
     if between_steps:
-        message = (
-            f"between steps {step.number - 1} and {step.number}, the weights{where} change otherwise than in one"
-            " process"
-        )
+        message = f"between steps {step.number - 1} and {step.number}, the weights{where} change differently than in one process"
         hint = "Something besides the optimizer writes to them, and it depends on the rank or the world size."
     else:
-        message = (
-            f"step {step.number} gives other weights{where} than one process gets from the same gradients and settings"
-        )
+        message = f"step {step.number} gives different weights{where} than in one process, from the same gradients and settings"
         hint = "The optimizer's state differs, or its update depends on the rank or the world size."
     return Finding(
         code="weights_differ",
@@ -106,7 +101,7 @@ def of_settings(trial: Trial, step: Measured) -> Finding | None:
         )
     else:
         finding.message += f" with the same global batch{factor}"
-        finding.hint = f"Let {what} follow the global step, and neither the number of ranks nor a rank's own samples."
+        finding.hint = f"Let {what} depend on the global step, not on the world size or a rank's own samples."
     return finding
 
 
@@ -138,7 +133,7 @@ def of_batch_norm(trial: Trial) -> Finding | None:
         message=f"BatchNorm ({wording.listing(layers, 3)}) takes its statistics from a rank's own samples, "
         "so the result depends on the number of ranks",
         tensor=layers[0],
-        hint="That is usual for large per-rank batches. For small ones, use SyncBatchNorm or a norm without a batch.",
+        hint="That is usual for large per-rank batches. For small ones, use SyncBatchNorm or LayerNorm.",
     )
 
 
@@ -175,9 +170,9 @@ def _one_sided(step: Measured) -> Finding:
 
 def _cause(trial: Trial, step: Measured) -> str:
     if not math.isfinite(step.error):
-        return "It is not finite on the ranks, but is in one process. `finite` says where it arises."
+        return "It is NaN or infinite on the ranks, but not in one process. The check `finite` says where that arises."
     if trial.recording.has_stages:
-        scaled = f"It is {_times(step.scale)} the reference. " if step.scale else ""
+        scaled = f"It is {_times(step.scale)} one process's gradient. " if step.scale else ""
         return (
             f"{scaled}A pipeline schedule runs the backward pass on what its loss_fn returns.\n"
             "Divide the loss there, as one process does, and set the schedule's scale_grads to match."
@@ -187,7 +182,7 @@ def _cause(trial: Trial, step: Measured) -> str:
     sharded = any(info.sharded for info in tensors_of(trial.ranks.ranks[0]).values())
     norms = [own[Gradients].norms.get(step.tensor or "", 0.0) for own in step.ranks.values()]
     if not sharded and not all(math.isclose(norm, norms[0], rel_tol=1e-4) for norm in norms):
-        return "The ranks also differ from each other, so it was not reduced. `replicas` says more."
+        return "The ranks also differ from each other, so it was not reduced. The check `replicas` says more."
     return _of_joined(trial, step) if trial.is_joined else _of_copies(trial, step, sharded)
 
 
@@ -210,7 +205,7 @@ def _of_copies(trial: Trial, step: Measured, sharded: bool) -> str:
         rank = max(range(len(ratios)), key=lambda rank: abs(ratios[rank] - 1))
         return (
             f"Before any reduction, rank {rank}'s gradient is {_times(ratios[rank])} what one process gets from the "
-            "same samples, so its loss is scaled by a number of its own.\nScale every rank's loss alike."
+            "same samples, so the ranks scale their losses differently.\nScale every rank's loss alike."
         )
     count, is_own_right = trial.shares, math.isclose(ratios[0], 1, rel_tol=1e-2)
     if step.scale and not is_own_right and math.isclose(step.scale, ratios[0], rel_tol=1e-2):
@@ -222,20 +217,20 @@ def _of_copies(trial: Trial, step: Measured, sharded: bool) -> str:
             remedy if ratios[0] < 1 else "That turns the average over the ranks into a sum. Do not multiply the loss."
         )
         return (
-            f"It is {_times(step.scale)} the reference, and so is each rank's own gradient before any"
+            f"It is {_times(step.scale)} one process's gradient, and so is each rank's own gradient before any"
             f" reduction.\n{remedy}"
         )
     if is_own_right and is_scaled_by(step, count):
         return (
-            f"It is {_times(count)} the reference, although each rank's own gradient is right: they are summed, "
+            f"It is {_times(count)} one process's gradient, although each rank's own gradient is right: they are summed, "
             "not averaged.\nDivide them by the world size."
         )
     if is_own_right and is_scaled_by(step, 1 / count):
         return (
-            f"It is {_times(1 / count)} the reference, although each rank's own gradient is right: they are divided "
+            f"It is {_times(1 / count)} one process's gradient, although each rank's own gradient is right: they are divided "
             "by the world size twice.\nDivide them once; DistributedDataParallel does so itself."
         )
-    scaled = f"It is {_times(step.scale)} the reference. " if step.scale else ""
+    scaled = f"It is {_times(step.scale)} one process's gradient. " if step.scale else ""
     own = "right" if is_own_right else f"{_times(ratios[0])} one process's"
     remedy = (
         "The parameters are sharded, so a norm for clipping must be taken over all shards."
@@ -286,7 +281,7 @@ def _terms_weighed_otherwise(step: Measured) -> str | None:
                     for number, (ratio, term) in enumerate(zip(ratios, one.terms, strict=True), 1)
                 ]
                 return (
-                    f"Rank {rank} weighs the terms of its loss otherwise than one process does, by"
+                    f"Rank {rank} weighs the terms of its loss differently than one process does, by"
                     f" {wording.listing(weights)}.\nScale every term by the world size alike, or none."
                 )
     return None
@@ -296,7 +291,7 @@ def _of_joined(trial: Trial, step: Measured) -> str:
     count, losses = trial.shares, [own.loss for own in step.ranks.values() if own.loss is not None] or [0.0]
     loss = step.references[0].loss
     same_loss = bool(loss) and math.isclose(sum(losses) / len(losses), loss or 0, rel_tol=1e-5)
-    scaled = f"It is {_times(step.scale)} the reference. " if step.scale else ""
+    scaled = f"It is {_times(step.scale)} one process's gradient. " if step.scale else ""
     if not trial.job.is_script:
         return (
             f"{scaled}The workload is built in, so suspect the backend or a device. `collectives` tests the backend's"

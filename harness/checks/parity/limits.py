@@ -67,7 +67,7 @@ def too_coarse(trial: Trial, steps: list[Measured], base: Limit) -> Unverified |
         "too_noisy",
         f"the gradients differ by {typical:.1e} in a typical step; rounding in {base.source} explains that, "
         "but a fault could hide in it",
-        "Check the script in a wider dtype.",
+        "Check the script in a more precise dtype, such as float32.",
     )
 
 

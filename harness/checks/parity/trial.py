@@ -19,6 +19,7 @@ from harness.evidence.training import BatchNormSynchronized, Draws, DropoutDisab
 from harness.scenario.job import Job
 
 SHARED_FOLDER = "recording"
+_OUT_OF_MEMORY = "out of memory"  # in the text of torch's and CUDA's errors
 # On both sides of a comparison.
 RECORDERS = (
     instruments.RecordClipping(),
@@ -71,7 +72,7 @@ class Recording:
     def bytes(self) -> int:
         return max(rank[Recorded].bytes for rank in self.run.ranks)
 
-    def broke_off(self) -> Unverified | None:
+    def failure(self) -> Unverified | None:
         if self.run.complete:
             return None
         changes = " and ".join(self.changes()) or "they recorded"
@@ -133,7 +134,7 @@ class Trial:
 
     def unfinished(self) -> Unverified | None:
         """Why the steps that were compared are not all that there are."""
-        if obstacle := self.recording.broke_off():
+        if obstacle := self.recording.failure():
             return obstacle
         taken = min(len(copy.steps) for copy in self.reference.ranks)
         ended_itself = self.reference.complete and all(
@@ -145,14 +146,14 @@ class Trial:
             cause = explain(self.reference)[0].message
         else:
             cause = (
-                "its copies took different paths through the script"
+                "the replays of the ranks took different paths through the script"
                 if taken or not ended_itself
                 else "it took no optimizer step"
             )
-        if "out of memory" in cause:
-            hint = "One process must hold the whole model, and may hold all ranks' batches. Check a smaller one."
+        if any(copy.ended and _OUT_OF_MEMORY in copy.ended.message for copy in self.reference.ranks):
+            hint = "One process must hold the whole model, and sometimes all ranks' batches. Check a smaller model."
             return Unverified("reference_too_large", f"one process does not fit on its device: {cause}", hint)
-        hint = "It must also run with WORLD_SIZE=1, and take the size of a batch from the batch itself."
+        hint = "The script must also run with WORLD_SIZE=1, and read the batch size from the batch itself."
         retry = ("--set", f"workload.steps={taken}") if taken else ()
         return Unverified("no_reference", f"the script does not train as one process: {cause}", hint, retry)
 
@@ -170,7 +171,7 @@ def record(job: Job, runs: Runs, max_bytes: int | None, *switches: Intervention)
         recording = Recording(job, runs, runs.get(spec), folder, switches)
     if not recording.steps and recording.shortage:
         hint = "Point TMPDIR at a folder with more room, or raise the check's max_scratch."
-        raise Unverified("no_scratch_space", f"not one step fits in the ranks' recording: {recording.shortage}", hint)
+        raise Unverified("no_scratch_space", f"there is no room to record even one step: {recording.shortage}", hint)
     return recording
 
 
@@ -213,7 +214,7 @@ def in_full_precision(as_written: Recording, max_bytes: int | None, *switches: I
 def _replay(recording: Recording, replay: Replay, name: str, steps: int | None = None) -> Trial:
     job, runs, is_joined = recording.job, recording.runs, isinstance(replay, ReplayJoined)
     if not recording.steps:
-        raise recording.broke_off() or Unverified("no_steps", "a rank took no step while it recorded")
+        raise recording.failure() or Unverified("no_steps", "a rank took no optimizer step in the recorded run")
     if is_joined or any(info.sharded for info in tensors_of(recording.run.ranks[0]).values()):
         runs.share(recording.folder, with_all=not is_joined)
     program = training_program(job, runs.setting, world_size=1, steps=steps or recording.steps)

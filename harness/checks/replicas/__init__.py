@@ -30,7 +30,7 @@ from harness.results.verdict import ChartSpec, Finding
 from harness.scenario.job import Job
 from harness.scenario.options import OneOrMany, Options
 
-Cohorts = dict[tuple[int, ...], list[str]]  # ranks -> the tensors that they should agree on
+ReplicaGroups = dict[tuple[int, ...], list[str]]  # ranks -> the tensors that they should agree on
 Splits = dict[str, list[list[int]]]  # tensor -> its ranks, grouped by what they hold
 
 
@@ -40,17 +40,17 @@ class ReplicasOptions(Options):
 
 def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
-        return skipped("one_rank", "one rank has no replica")
+        return skipped("one_rank", "a single rank has no replica to compare with")
     whole = get_training_run(runs, runs.main)
     run = _in_step(whole)
     names = {name for rank in run.ranks for step in rank.steps for name in step[Weights].new}
     ignored = {name for name in names if any(_matches(name, pattern) for pattern in options.ignore)}
     unused = {name for rank in run.ranks for name in unused_tensors(rank)}  # those are for `updates` to report
     names -= unused
-    cohorts = _cohorts(run, ignored | unused, job.model_parallel_size)
+    replicas = _replica_groups(run, ignored | unused, job.model_parallel_size)
     last = sorted(len(rank.steps) for rank in run.ranks)[-2]
-    splits = [_splits(run, cohorts, number) for number in range(last + 1)]
-    _excuse_settled(run, splits)
+    splits = [_splits(run, replicas, number) for number in range(last + 1)]
+    _drop_resynchronized(run, splits)
     differs = {rank.rank: [False] * (min(len(rank.steps), last) + 1) for rank in run.ranks}
     for number, split in enumerate(splits):
         for rank in _suspects(split):
@@ -61,7 +61,7 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
         if (doubt := undeclared_model_parallelism(job, run)) and (not first or _have_one_loss(run)):
             raise doubt
         return failed([_divergence(run, first, splits[first])], rank_series=series)
-    if cohorts and (finding := _uneven_steps(run, cohorts)):
+    if replicas and (finding := _uneven_steps(run, replicas)):
         return failed([finding], rank_series=series)
     state = untrained.examine(job, runs, run, lambda name: any(_matches(name, pattern) for pattern in options.ignore))
     if state.finding:
@@ -69,7 +69,7 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
     require_training(run)
     if state.obstacle:
         raise state.obstacle
-    compared = {name for shared in cohorts.values() for name in shared}
+    compared = {name for shared in replicas.values() for name in shared}
     infos = [tensors_of(rank) for rank in run.ranks]
     whole_tensors = {name for held in infos for name, info in held.items() if not info.sharded}
     is_split = job.model_parallel_size > 1 or len(data_ranks(run)) < job.world_size
@@ -84,22 +84,22 @@ def judge(job: Job, options: ReplicasOptions, runs: Runs) -> Judgement:
         return unverified("other_models", message, hint)
     if not compared:
         if ignored:
-            return unverified("all_ignored", "`ignore` leaves no replicated parameter", "Narrow its patterns.")
+            return unverified("all_ignored", "`ignore` matches every replicated parameter", "Narrow its patterns.")
         return skipped("sharded", "every parameter is sharded, so no rank holds a replica")
     if not any(step.collectives for rank in run.ranks for step in rank.steps):
         message = "the replicas agree, but no collective ran during training, so each rank computed the same by itself"
         return unverified(
             "no_communication", message, "Are the gradients reduced, and does each rank get its own data?"
         )
-    left_out = [
-        state.coverage,
-        f"{len(ignored)} ignored" * bool(ignored),
-        f"{len(rest := names - compared - ignored)} sharded" * bool(rest),
-        "steps that only some ranks took under join() were left out" * (run is not whole),
-    ]
+    sharded = names - compared - ignored
     return passed(
-        f"{wording.count(len(compared), 'tensor')} bitwise equal on {job.world_size} ranks after each of "
-        f"{wording.count(last, 'step')}" + "".join(f"; {part}" for part in left_out if part),
+        f"{wording.count(len(compared), 'tensor')} stayed identical on {job.world_size} ranks for "
+        f"{wording.count(last, 'step')}",
+        "The ranks were compared bit for bit after each step.",
+        state.coverage,
+        f"`ignore` left out {wording.count(len(ignored), 'tensor')}." * bool(ignored),
+        f"The check left out {wording.count(len(sharded), 'sharded tensor')}." * bool(sharded),
+        "Steps that only some ranks took under join() were left out." * (run is not whole),
         metrics={"steps": last, "tensors": len(compared)},
         rank_series=series,
     )
@@ -113,7 +113,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 
-def _cohorts(run: Run, ignored: set[str], model_parallel_size: int) -> Cohorts:
+def _replica_groups(run: Run, ignored: set[str], model_parallel_size: int) -> ReplicaGroups:
     holders: dict[tuple[str, str, tuple[int, ...]], list[int]] = defaultdict(list)
     infos = [tensors_of(rank) for rank in run.ranks]
     initial = [
@@ -125,7 +125,7 @@ def _cohorts(run: Run, ignored: set[str], model_parallel_size: int) -> Cohorts:
         for name, info in held.items():
             if name not in ignored:
                 holders[name, info.shard, stages_of(run.ranks[rank])].append(rank)
-    cohorts: Cohorts = defaultdict(list)
+    replicas: ReplicaGroups = defaultdict(list)
     for (name, *_), ranks in holders.items():
         groups = [ranks]
         # What never was the same may be one name for different parts of a model, as in pipeline stages.
@@ -136,8 +136,8 @@ def _cohorts(run: Run, ignored: set[str], model_parallel_size: int) -> Cohorts:
             )
         for group in groups:
             if len(group) > 1:
-                cohorts[tuple(group)].append(name)
-    return cohorts
+                replicas[tuple(group)].append(name)
+    return replicas
 
 
 def _in_step(run: Run) -> Run:
@@ -149,18 +149,18 @@ def _in_step(run: Run) -> Run:
     return replace(run, ranks=[replace(rank, steps=[steps[rank.rank] for steps in common]) for rank in run.ranks])
 
 
-def _splits(run: Run, cohorts: Cohorts, number: int) -> Splits:
+def _splits(run: Run, replicas: ReplicaGroups, number: int) -> Splits:
     held = {
         rank.rank: rank.steps[number - 1][Weights].parameters if number else rank.steps[0][Weights].initial
         for rank in run.ranks
         if len(rank.steps) >= max(number, 1)
     }
-    return _disagreements(cohorts, held)
+    return _disagreements(replicas, held)
 
 
-def _disagreements(cohorts: Cohorts, held: Mapping[int, Mapping[str, int]]) -> Splits:
+def _disagreements(replicas: ReplicaGroups, held: Mapping[int, Mapping[str, int]]) -> Splits:
     splits: Splits = {}
-    for ranks, names in cohorts.items():
+    for ranks, names in replicas.items():
         present = [rank for rank in ranks if rank in held]
         if all(held[rank] == held[present[0]] for rank in present):
             continue
@@ -171,9 +171,9 @@ def _disagreements(cohorts: Cohorts, held: Mapping[int, Mapping[str, int]]) -> S
     return splits
 
 
-def _excuse_settled(run: Run, splits: list[Splits]) -> None:
+def _drop_resynchronized(run: Run, splits: list[Splits]) -> None:
     """A script may update a share of the weights on each rank, and exchange them before it goes on."""
-    habitual: set[str] = set()
+    resynchronized: set[str] = set()
     for number, split in enumerate(splits[1:], start=1):
         for name, groups in list(split.items()):
             steps = [run.ranks[rank].steps for group in groups for rank in group]
@@ -182,9 +182,9 @@ def _excuse_settled(run: Run, splits: list[Splits]) -> None:
                     own[number][Weights].settled.get(name, own[number - 1][Weights].parameters[name]) for own in steps
                 }
                 if len(settled) == 1:
-                    habitual.add(name)
+                    resynchronized.add(name)
                     del split[name]
-            elif name in habitual:
+            elif name in resynchronized:
                 del split[name]
 
 
@@ -201,7 +201,7 @@ def _divergence(run: Run, number: int, split: Splits) -> Finding:
     step = number and max(rank.steps[number - 1].number for rank in ranks)
     when = f"from step {step}" if step else "before the first step"
     if odd:
-        who = f"{wording.ranks(odd)} {'differs' if len(odd) == 1 else 'differ'} from the other {len(groups[0])}"
+        who = f"{wording.ranks(odd)} {'differs' if len(odd) == 1 else 'differ'} from the other {len(groups[0])} ranks"
     else:
         who = f"{wording.ranks(involved)} differ"
     return Finding(
@@ -215,10 +215,10 @@ def _divergence(run: Run, number: int, split: Splits) -> Finding:
     )
 
 
-def _uneven_steps(run: Run, cohorts: Cohorts) -> Finding | None:
+def _uneven_steps(run: Run, replicas: ReplicaGroups) -> Finding | None:
     groups = group_ranks_by((rank.rank, len(rank.steps)) for rank in run.ranks)
     finals = {rank.rank: rank[FinalWeights].parameters if rank.has(FinalWeights) else {} for rank in run.ranks}
-    ends_agree = all(finals.values()) and not _disagreements(cohorts, finals)
+    ends_agree = all(finals.values()) and not _disagreements(replicas, finals)
     if (
         not run.complete
         or len(groups) == 1
@@ -275,27 +275,27 @@ def _cause(ranks: Sequence[RankEvidence], number: int, names: list[str]) -> str:
     if all(math.isclose(norm, row[0], rel_tol=1e-5) for row in norms for norm in row):
         return (
             "Their gradients and learning rates agree.\n"
-            "Does the optimizer's state differ, or does something else write to the weights? If not, suspect memory."
+            "Does the optimizer's state differ, or does something else write to the weights? If not, test the memory."
         )
     return _why_gradients_differ(ranks, list(steps.values()), names)
 
 
 def _why_gradients_differ(ranks: Sequence[RankEvidence], steps: list[Step], names: list[str]) -> str:
     layout = ranks[0][Layout]
-    uncarried = "Their gradients already differ, and no collective carried them.\n"
+    unreduced = "Their gradients already differ, and no collective reduced them.\n"
     for listed, question in (
         (layout.added_after_wrap, "Was {} added or replaced after the model was wrapped in DistributedDataParallel?"),
         (layout.frozen_at_wrap, "{} was frozen when DistributedDataParallel wrapped the model. Wrap it again."),
         (layout.never_wrapped, "{} is outside the module that DistributedDataParallel wraps."),
     ):
         if name := next((name for name in names if name in listed), None):
-            return uncarried + question.format(f"`{_layer_of(name)}`")
+            return unreduced + question.format(f"`{_layer_of(name)}`")
     if layout.ddp and not any(step.collectives for step in steps):
         if any(step.ddp_synced is False for step in steps):
-            return uncarried + "Every backward pass of this step ran under no_sync(); the last one must not."
-        return uncarried + "The forward pass bypassed DistributedDataParallel. Call the wrapper, not its .module."
+            return unreduced + "Every backward pass of this step ran under no_sync(); the last one must not."
+        return unreduced + "The forward pass bypassed DistributedDataParallel. Call the wrapper, not its .module."
     if not any(step.collectives for step in steps):
-        return uncarried + "Wrap the model in DistributedDataParallel, or all-reduce the gradients."
+        return unreduced + "Wrap the model in DistributedDataParallel, or all-reduce the gradients."
     return (
         "Their gradients already differ, although a collective ran.\n"
         "Is every gradient reduced, is each asynchronous call waited for, and does nothing change them afterwards?"

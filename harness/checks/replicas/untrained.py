@@ -40,15 +40,15 @@ class _Split:
 def examine(job: Job, runs: Runs, run: Run, is_ignored: Callable[[str], bool]) -> Examined:
     if split := next(_splits(job, run, _frozen_parameters, is_ignored), None):
         hint = (
-            "No DistributedDataParallel wrapper keeps that model in step. Build it from one seed or checkpoint on "
+            "No DistributedDataParallel wrapper synchronizes that model. Build it from one seed or checkpoint on "
             "every rank,\nor broadcast rank 0's weights. If it is meant to differ, list it under `ignore`."
         )
-        return Examined(
-            _finding("untrained_weights_differ", "a model that training calls and does not train", split, hint)
-        )
+        return Examined(_finding("untrained_weights_differ", "a frozen model that training uses", split, hint))
     frozen = {name for index in range(len(run.ranks[0].steps)) for name in _frozen_parameters(run.ranks[0], index)}
     models = sorted({name.partition(".")[0] for name in frozen if not is_ignored(name)})
-    examined = Examined(coverage=f"so is {wording.listing(models)}, which is not trained" if models else "")
+    examined = Examined(
+        coverage=f"The frozen weights of {wording.listing(models)} are identical too." if models else ""
+    )
     if run.complete and (suspect := next(_splits(job, run, _buffers, is_ignored), None)):
         _trace_buffers(job, runs, suspect, is_ignored, examined)
     return examined
@@ -63,7 +63,7 @@ def _trace_buffers(
     if split := next(_splits(job, traced, _read_buffers, is_ignored), None):
         overwritten = ", and DistributedDataParallel then overwrites it with rank 0's" * traced.ranks[0][Layout].ddp
         hint = (
-            f"Each rank updates it from its own samples, or built it otherwise{overwritten}.\n"
+            f"Each rank updates it from its own samples, or built it differently{overwritten}.\n"
             "All-reduce what it is updated from. If it is meant to differ, list it under `ignore`."
         )
         examined.finding = _finding("buffers_differ", "a buffer that the loss depends on", split, hint)
@@ -71,7 +71,7 @@ def _trace_buffers(
         examined.obstacle = Unverified(
             "buffers_not_traced",
             f"{wording.listing(suspect.names)} differ between ranks, and the run that was to show whether training "
-            "reads them broke off",
+            "reads them failed",
             "If they are meant to differ, list them under `ignore`.",
         )
 

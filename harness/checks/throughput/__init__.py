@@ -44,8 +44,8 @@ _Positive = Annotated[float, Field(gt=0)]
 
 class ThroughputOptions(RateOptions):
     warmup_steps: int = Field(WARMUP_STEPS, ge=0, description="First steps that are not timed.")
-    min_samples_per_sec: _Positive | None = Field(None, description="A floor for the total over all ranks.")
-    min_mfu: _Positive | None = Field(None, le=1, description="A floor for the share of the peak FLOPs, as in 0.4.")
+    min_samples_per_sec: _Positive | None = Field(None, description="The minimum for all ranks together.")
+    min_mfu: _Positive | None = Field(None, le=1, description="The minimum share of the peak FLOPs, as in 0.4.")
     peak_flops: _Positive | None = Field(None, description="One device's peak FLOPs per second, as in 312e12.")
     straggler_ratio: float = Field(3, gt=1, description="A straggler computes this many times as long as the others,")
     straggler_seconds: TimeSpan = Field(0.05, description="... and at least this much longer,")
@@ -58,8 +58,12 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
     timed = [timed_steps(rank, options.warmup_steps) for rank in run.ranks]
     floors = {name: floor for name in _FLOORS if (floor := getattr(options, f"min_{name}"))}
     if not all(timed):
-        message = "the only step began at an unknown time, so there is no rate"
-        return unverified("not_timed", message, "Let it take 2 steps.") if floors else skipped("not_timed", message)
+        message = "the script took only one step, which could not be timed"
+        return (
+            unverified("not_timed", message, "Let it take at least 2 steps.")
+            if floors
+            else skipped("not_timed", message)
+        )
 
     peaks = [options.peak_flops or _known_peak(rank) for rank in run.ranks]
     per_sample = _flops_per_sample(job, runs, run) if all(peaks) or not job.is_script else None
@@ -86,7 +90,7 @@ def judge(job: Job, options: ThroughputOptions, runs: Runs) -> Judgement:
         what, hint = _FLOORS[unknown[0]]
         judgement = unverified("not_measured", f"{what} is unknown, so min_{unknown[0]} was not checked", hint)
     else:
-        judgement = passed("; ".join(filter(None, [*_coverage(total, timed[0]), remark or _slowest(by_rank)])))
+        judgement = passed(*_coverage(total, timed[0]), remark or _slowest(by_rank))
     judgement.metrics, judgement.series = total | cpu_wait(run), {"step_seconds": step_seconds}
     judgement.rank_metrics = {
         rank: {f"device/{name}": value for name, value in own.items()} for rank, own in enumerate(by_rank)
@@ -152,7 +156,7 @@ def _step_times(seconds: list[float]) -> Metrics:
 def _shortfall(name: str, value: float, floor: float) -> Finding:
     return Finding(
         code="below_floor",
-        message=f"{name} is {figure(value)}, below the floor of {figure(floor)}",
+        message=f"{name} is {figure(value)}, below the required minimum of {figure(floor)}",
         expected=floor,
         actual=value,
         hint="The report shows each rank's time computing and waiting. Long waits point to the network.",
@@ -212,7 +216,7 @@ CHECK = Definition(
     ThroughputOptions,
     judge,
     records(RecordTiming(), RecordSamples(), RecordPrecision()),
-    claim="rates meet their floors, and no rank holds the others up",
+    claim="training is fast enough, and no rank holds the others up",
     default_for=("script", "built_in"),
     rates=rates,
     amounts=("steps", "samples"),

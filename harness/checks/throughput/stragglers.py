@@ -64,17 +64,17 @@ def examine(job: Job, runs: Runs, run: Run, rule: StragglerRule) -> tuple[list[F
     if unseen := [
         rank.rank for rank in run.ranks if 2 * sum(step[Timing].hidden_waits for step in rank.steps) > len(rank.steps)
     ]:
-        return [], f"stragglers were not judged, since the waiting of {wording.ranks(unseen)} could not be timed"
+        return [], f"Stragglers were not checked, because the waits of {wording.ranks(unseen)} could not be timed."
     suspects = [slow for slow in slow_steps(run, rule) if slow.count >= rule.steps or slow.to_the_end]
     if not suspects:
         return [], ""
     certain = {slow.rank for slow in suspects if slow.count >= _BEYOND_CHANCE * rule.steps and not slow.is_under_floor}
-    guilty = certain or _slow_again(job, runs, rule)
+    confirmed = certain or _slow_again(job, runs, rule)
     earliest: dict[int, SlowSteps] = {}
     for slow in sorted(suspects, key=lambda slow: (slow.first, -slow.count, -slow.own)):
-        if slow.rank in guilty:
+        if slow.rank in confirmed:
             earliest.setdefault(slow.rank, slow)
-    remark = f"rank {suspects[0].rank} was slow at {suspects[0].steps}, which a second run did not confirm"
+    remark = f"Rank {suspects[0].rank} was slow in {suspects[0].steps}, but a second run did not confirm that."
     return list(map(_finding, earliest.values())), remark
 
 
@@ -102,7 +102,10 @@ def mention(compute_times: list[float]) -> str:
     usual, most = statistics.median_low(compute_times), max(compute_times)
     if most <= _WORTH_A_MENTION * usual:
         return ""
-    return f"rank {compute_times.index(most)} is the slowest, computing {duration(most)} against {duration(usual)}"
+    return (
+        f"Rank {compute_times.index(most)} is the slowest: it computes for {duration(most)} a step, "
+        f"and a typical rank for {duration(usual)}."
+    )
 
 
 def _summarize(rank: int, indices: list[int], own: list[float], usual: list[float]) -> SlowSteps:
