@@ -191,7 +191,10 @@ def _nothing_reported(job: Job, both: list[Run]) -> Judgement:
         return unreached(job, "run_incomplete", RUN_INCOMPLETE)
     seen = [one for run in both for one in run.ranks[0].evaluations if one.passes]
     if any(map(_numbers_of, seen)):
-        message = "the evaluation is too large to repeat in one process\nIt has too many samples, or the weights do not fit in the scratch space."
+        message = (
+            "the evaluation is too large to repeat in one process\nIt has too many samples, or the weights do not "
+            "fit in the scratch space."
+        )
         return unreached(job, "too_large", message, "Evaluate fewer samples, or point TMPDIR at a larger disk.")
     if seen:
         return unreached(job, "no_numbers", "rank 0 reported no number after an evaluation", "Print or log the metric.")

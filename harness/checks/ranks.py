@@ -44,7 +44,8 @@ def undeclared_model_parallelism(job: Job, run: Run) -> Unverified | None:
     sign = "get the same loss from different weights" if same_loss else "communicate inside the model's forward pass"
     return Unverified(
         "model_parallel",
-        f"the ranks {sign}, so they may hold parts of one model, and the harness cannot tell which ranks belong together",
+        f"the ranks {sign}, so they may hold parts of one model, and the harness cannot tell which ranks belong "
+        "together",
         "Set model_parallel_size to the number of consecutive ranks that hold one model.",
         ("--set", f"model_parallel_size={job.world_size}"),
     )

@@ -147,7 +147,7 @@ def _coverage(job: Job, options: SeedingOptions, draws: _DrawsByStream, group_si
         *([f"agree within model-parallel groups of {group_size}"] if group_size > 1 else []),
     ]
     generators = wording.listing(dict.fromkeys(stream.generator for stream in draws))
-    return f"the {generators} streams {', and '.join(claims)}"
+    return ["every random stream is seeded correctly", f"The {generators} streams {', and '.join(claims)}."]
 
 
 CHECK = Definition("seeding", SeedingOptions, judge, claim="random streams repeat, and differ or agree where they must")

@@ -215,7 +215,8 @@ def _left_in_eval_mode(rank: RankEvidence) -> Iterator[Finding]:
                 step=step.number,
                 location=location,
                 hint=(
-                    "Dropout is then off, and BatchNorm's statistics stop updating. Call model.train() after evaluating."
+                    "Dropout is then off, and BatchNorm's statistics stop updating. Call model.train() after "
+                    "evaluating."
                 ),
             )
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -87,6 +88,7 @@ CudaOnCpuOption = Annotated[
 DurationOption = Annotated[
     str | None, Option(metavar="TIME", help="Repeat the checks with new seeds for this long, as in 30m or 8h.")
 ]
+WatchOption = Annotated[bool, Option("--watch", help="Keep running, and check again whenever your files change.")]
 StrictOption = Annotated[bool, Option("--strict", help="Treat warnings as failures.")]
 AcceptOption = Annotated[
     list[str] | None,
@@ -171,6 +173,7 @@ def run(
     accept: AcceptOption = None,
     cuda_on_cpu: CudaOnCpuOption = None,
     duration: DurationOption = None,
+    watch: WatchOption = False,
 ) -> None:
     """Run the checks that scenario files list.
 
@@ -183,7 +186,10 @@ def run(
     from harness.cli.running import check_names, execute
     from harness.scenario import load_jobs
 
-    found = load_jobs(
+    if watch and "-" in scenarios:
+        raise UsageError("--watch cannot read standard input a second time; save the scenario as a file")
+    load = partial(
+        load_jobs,
         scenarios,
         CATALOG,
         overrides=overrides or (),
@@ -193,7 +199,7 @@ def run(
         strict=strict,
         accept=accept or (),
     )
-    raise typer.Exit(execute(found, out, launcher.value, baseline))
+    raise typer.Exit(execute(load, out, launcher.value, baseline, watch))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -236,6 +242,7 @@ def check(
     accept: AcceptOption = None,
     cuda_on_cpu: CudaOnCpuOption = None,
     duration: DurationOption = None,
+    watch: WatchOption = False,
     is_module: Annotated[bool, Option("-m", "--module", help="SCRIPT names a module, as with python -m.")] = False,
 ) -> None:
     """Check a training script, without a scenario file.
@@ -250,7 +257,8 @@ def check(
     from harness.cli.running import check_names, execute
     from harness.scenario import script_job
 
-    found = script_job(
+    load = partial(
+        script_job,
         script,
         args or (),
         CATALOG,
@@ -268,7 +276,7 @@ def check(
         backend=backend.value if backend else None,
         duration=duration,
     )
-    raise typer.Exit(execute(found, out, LauncherName.local.value, baseline))
+    raise typer.Exit(execute(load, out, LauncherName.local.value, baseline, watch))
 
 
 @app.command("list")

@@ -1,11 +1,12 @@
 """What `run`, `check` and `report` do once their arguments are read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from harness.cli.streams import show
 from harness.errors import UsageError
 from harness.launch.cluster.place import Place, find_place
+from harness.launch.fleet import Launcher
 from harness.results.verdict import Summary
 from harness.scenario import with_run_options
 from harness.scenario.checklist import split_names
@@ -19,16 +20,33 @@ def check_names(options: Sequence[str] | None) -> list[str]:
     return names
 
 
-def execute(jobs: Sequence[Job], out: Path | None, launcher: str, baseline: Path | None) -> int:
+def execute(
+    load: Callable[[], Sequence[Job]], out: Path | None, launcher: str, baseline: Path | None, watch: bool
+) -> int:
     from harness.launch import open_launcher
+
+    def load_with_options() -> Sequence[Job]:
+        return with_run_options(load(), launcher, baseline)
+
+    if watch:
+        from harness.cli import watching
+
+        if find_place():
+            raise UsageError("--watch is for one machine, but torchrun or srun has started several nodes; leave it out")
+        return watching.watch(load_with_options, out, launcher, baseline)
+    jobs = load_with_options()
+    if place := find_place():
+        return _execute_on_cluster(jobs, place, out, launcher, baseline)
+    with open_launcher(launcher) as opened:
+        return run_and_present(jobs, out, opened, baseline)
+
+
+def run_and_present(jobs: Sequence[Job], out: Path | None, launcher: Launcher, baseline: Path | None) -> int:
     from harness.report.terminal import live_progress
     from harness.runner import run_jobs
 
-    jobs = with_run_options(jobs, launcher, baseline)
-    if place := find_place():
-        return _execute_on_cluster(jobs, place, out, launcher, baseline)
-    with open_launcher(launcher) as opened, live_progress() as progress:
-        summary, folder = run_jobs(jobs, out=out, launcher=opened, baseline=baseline, progress=progress)
+    with live_progress() as progress:
+        summary, folder = run_jobs(jobs, out=out, launcher=launcher, baseline=baseline, progress=progress)
     return present(summary, folder)
 
 

@@ -181,6 +181,7 @@ class Run:
     timeout: float = 0
     lost_nodes: dict[int, str] = field(default_factory=dict)  # node -> what happened to it
     crashed_only_once: bool = False  # a second try got further
+    failure_in_parallel: str = ""  # how a first try failed, which ran beside other runs
     log: str = ""  # rank 0's, in the results
 
     __pydantic_config__ = Record.model_config

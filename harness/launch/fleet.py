@@ -41,6 +41,9 @@ class Fleet(Protocol):
 
     def start(self, spec: RunSpec, setting: Setting) -> None: ...
 
+    def side_fleet(self, spec: RunSpec, setting: Setting) -> "AbstractContextManager[Fleet] | None":
+        """The same nodes again, for this one run, which another thread may then supervise. None if they cannot."""
+
     def poll(self, timeout: float) -> list[Message]: ...
 
     def inspect(self) -> None:

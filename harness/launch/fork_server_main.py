@@ -26,7 +26,15 @@ from harness.sandbox.folders import SHARED_MEMORY_LIST, remove_shared_memory, re
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_DESCRIPTORS = 253  # in one message, on Linux
-_STARTED = time.time()
+
+
+def _installed_packages() -> set[str]:
+    """The names of their metadata folders hold their versions."""
+    folders = [folder for folder in sys.path if "-packages" in folder and os.path.isdir(folder)]
+    return {name for folder in folders for name in os.listdir(folder)} - {"__pycache__"}
+
+
+_STARTED, _PACKAGES = time.time(), _installed_packages()
 
 
 def serve(descriptor: int, scratch: str) -> NoReturn:
@@ -173,12 +181,10 @@ class _Server:
             child.close()
 
     def _is_outdated(self) -> bool:
-        """Installing or removing a package changes its folder on sys.path."""
         specs = [vars(module).get("__spec__") for module in sys.modules.values() if isinstance(module, ModuleType)]
-        files = [spec.origin for spec in specs if spec and spec.has_location]
-        folders = [folder for folder in sys.path if "-packages" in folder and os.path.isdir(folder)]
+        files = [*(spec.origin for spec in specs if spec and spec.has_location), *self.also_loaded]
         try:
-            return any(os.stat(path).st_ctime >= _STARTED for path in (*folders, *files, *self.also_loaded))
+            return _installed_packages() != _PACKAGES or any(os.stat(file).st_ctime >= _STARTED for file in files)
         except OSError:
             return True
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,14 +39,15 @@ class ForkServerPool:
             self.scratch = Path(tempfile.mkdtemp(prefix="harness-")).resolve()
         except OSError as error:
             raise HarnessError(f"cannot make scratch space: {error}. Point TMPDIR at a writable folder.") from error
-        self.notes: list[str] = []  # on imports that were refused, for the log of the next run
         self._families: dict[tuple[object, ...], _Family] = {}  # least recently used first
 
     def get(self, setting: Setting, index: int) -> ForkServer:
         """It may still be importing torch."""
         return self._family(setting, index).fresh
 
-    def with_imports(self, setting: Setting, indices: Sequence[int], plan: ImportPlan) -> dict[int, ForkServer]:
+    def with_imports(
+        self, setting: Setting, indices: Sequence[int], plan: ImportPlan, on_refusal: Callable[[str], None]
+    ) -> dict[int, ForkServer]:
         """A ready server for each index, which has run as many of the plan's statements as it safely can."""
         families = {index: self._family(setting, index) for index in indices}
         while (plan := _without_refused(plan, list(families.values()))).statements:
@@ -55,7 +56,7 @@ class ForkServerPool:
             if not refusals:
                 return servers
             refused = plan.first(refusals[0].statement + 1)
-            self.notes.append(refused.note(refusals[0].why))
+            on_refusal(refused.note(refusals[0].why))
             for family in families.values():
                 family.refused.add(_key(refused))
         for family in families.values():
@@ -82,8 +83,7 @@ class ForkServerPool:
 
     def _family(self, setting: Setting, index: int) -> _Family:
         hash_seed = variables.hash_seeds(setting)[index]
-        # Relative paths in the scenario's `env` are relative to the scenario.
-        cwd = setting.folder if setting.env and os.path.isdir(setting.folder) else None
+        cwd = _working_folder(setting)
         key = (hash_seed, cwd, *sorted(setting.env.items()))
         family = self._families.pop(key, None)
         if family is None or not family.fresh.alive:
@@ -103,6 +103,11 @@ class ForkServerPool:
         if len(family.with_imports) > _MOST_FORKED_SERVERS:
             family.with_imports.pop(next(iter(family.with_imports))).close()
         return server
+
+
+def _working_folder(setting: Setting) -> str | None:
+    """Relative paths in the scenario's `env` are relative to the scenario."""
+    return setting.folder if setting.env and os.path.isdir(setting.folder) else None
 
 
 def _key(plan: ImportPlan) -> _PlanKey:

@@ -1,5 +1,6 @@
 """One machine or container: its fork servers, its scratch space, and the ranks of the current run."""
 
+import itertools
 import os
 import resource
 import selectors
@@ -26,17 +27,19 @@ _START_CUDA_SECONDS = 120
 
 
 class Host:
-    def __init__(self) -> None:
-        self.pool = ForkServerPool()
+    def __init__(self, pool: ForkServerPool | None = None, label: str = "v") -> None:
+        """The label keeps its files apart from those of other hosts of the same pool."""
+        self.pool, self._label = pool or ForkServerPool(), label
         self.scratch = self.pool.scratch / "job"
-        self.scratch.mkdir()
+        self.scratch.mkdir(exist_ok=True)
         self.trouble: str | None = None  # why the current run cannot go on here
         self._prepared: dict[int, ForkServer] = {}  # for the next run, by index
+        self._notes: list[str] = []  # for its log
         self._in_use: set[ForkServer] = set()
         self._hardware: WeakKeyDictionary[ForkServer, Hardware] = WeakKeyDictionary()
         self._pipes: dict[int, RankPipes] = {}
         self._selector = selectors.DefaultSelector()
-        self._views = Views(self.scratch)
+        self._views = Views(self.scratch, label)
 
     def fileno(self) -> int:
         """Readable when `poll` has something to do."""
@@ -51,7 +54,7 @@ class Host:
         """Waits until these ranks' fork servers have imported torch, and what they can of the script's packages."""
         _require_descriptors(spec.world_size)
         indices = [variables.server_index(spec, rank) for rank in ranks[:2]]
-        self._prepared = self.pool.with_imports(setting, indices, _import_plan(spec, setting))
+        self._prepared = self.pool.with_imports(setting, indices, _import_plan(spec, setting), self._notes.append)
 
     def hardware(self, setting: Setting, for_script: bool = False) -> Hardware:
         """Asked once of each fork server. A script needs two of those, which had better start side by side."""
@@ -100,14 +103,14 @@ class Host:
                 variables=rank_variables,
                 scratch=str(self.scratch),
                 view=opened.view if opened else None,
-                dump_file=str(self.scratch / f"dump-{rank}.txt"),
+                dump_file=str(self.scratch / f"dump-{self._label}{rank}.txt"),
                 lines=len(lines.get(rank, ())),
             )
             pipes = self._pipes[rank] = RankPipes(assignment)
             for descriptor in pipes.open:
                 self._selector.register(descriptor, selectors.EVENT_READ, pipes)
-            while self.pool.notes:
-                pipes.write_output(self.pool.notes.pop(0))
+            while self._notes:
+                pipes.write_output(self._notes.pop(0))
             server = self._use(self._prepared[variables.server_index(spec, rank)])
             descriptors = [*pipes.their_ends, *(opened.namespaces if opened else ()), *lines.get(rank, ())]
             server.fork("rank", rank, assignment.model_dump_json(), descriptors, setting.start)
@@ -180,6 +183,26 @@ class Host:
                 remove_tree(self.scratch / recorder.folder)
 
 
+class SideHost(Host):
+    """Runs one spec while its parent runs others. It has forks of the parent's fork servers to itself."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, parent: Host, spec: RunSpec, setting: Setting) -> None:
+        super().__init__(parent.pool, f"s{next(self._numbers)}-")
+        super().prepare(spec, setting, range(spec.world_size))
+        self._prepared = {index: server.fork_server() for index, server in self._prepared.items()}
+
+    def prepare(self, spec: RunSpec, setting: Setting, ranks: Sequence[int]) -> None:
+        """Done already, in the thread that owns the pool."""
+
+    def close(self) -> None:
+        for server in self._prepared.values():
+            server.close()
+        self._selector.close()
+        self._views.end_job()
+
+
 def _import_plan(spec: RunSpec, setting: Setting) -> ImportPlan:
     program = spec.program
     choice = setting.env.get("HARNESS_SHARE_IMPORTS") or os.environ.get("HARNESS_SHARE_IMPORTS") or "on"
@@ -204,7 +227,7 @@ def _lines_to_parent(spec: RunSpec) -> dict[int, list[int]]:
 
 
 def _require_descriptors(world_size: int) -> None:
-    """Two for each rank here and in the node process, and in a rank one for each peer and group."""
+    """Two for each rank here and in the fork server, and in a rank one for each peer and group."""
     needed = 48 + 4 * world_size
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY and hard < needed:

@@ -1,18 +1,18 @@
 """Runs every node of a job on this machine, over loopback."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from harness.errors import Unverified
 from harness.evidence.instruments import NODE_FAULTS, Fault
 from harness.evidence.spec import RunSpec, Setting
 from harness.launch.fleet import Fleet, Hardware, Message
-from harness.launch.host import Host
+from harness.launch.host import Host, SideHost
 from harness.scenario.job import Job
 
 
 class LocalLauncher:
-    """Its node processes stay warm from job to job."""
+    """Its fork servers stay warm from job to job."""
 
     def __init__(self) -> None:
         self._host = Host()
@@ -29,8 +29,11 @@ class LocalLauncher:
         return [self._host.hardware(setting, job.is_script).gpus // job.nodes] * job.nodes
 
     def warm(self, spec: RunSpec, setting: Setting) -> None:
-        """Starts the node processes that this run will need, without waiting for them."""
+        """Starts the fork servers that this run will need, without waiting for them."""
         self._host.warm(spec, setting)
+
+    def drop_outdated_servers(self) -> None:
+        self._host.pool.drop_outdated()
 
     def close(self) -> None:
         self._host.close()
@@ -57,6 +60,11 @@ class _LocalFleet:
         self._host.prepare(spec, setting, range(spec.world_size))
         port = self._host.open_store(setting, "127.0.0.1")
         self._host.start(spec, setting, range(spec.world_size), "127.0.0.1", port)
+
+    @contextmanager
+    def side_fleet(self, spec: RunSpec, setting: Setting) -> Iterator[Fleet]:
+        with closing(SideHost(self._host, spec, setting)) as host:
+            yield _LocalFleet(host, self._is_script)
 
     def poll(self, timeout: float) -> list[Message]:
         return self._host.poll(timeout)

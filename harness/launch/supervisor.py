@@ -1,7 +1,9 @@
 """Watches one run to its end, and gathers its evidence. A rank's death is an ordinary event."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
 
 from harness.evidence.instruments import NODE_FAULTS
 from harness.evidence.phases import Evaluated, FileAccess
@@ -53,11 +55,13 @@ class Supervisor:
         self._answered_at = [0.0] * spec.world_size
         self._progress_at = self._inspected_at = 0.0
 
-    def run(self) -> Run:
+    def run(self, cancelled: threading.Event | None = None) -> Run:
         try:
             self._fleet.start(self._run.spec, self._setting)
             self._progress_at = time.monotonic()
             while (outcome := self._outcome()) is None:
+                if cancelled and cancelled.is_set():
+                    raise CancelledError
                 self._take(self._fleet.poll(0.1))
                 self._inspect_if_quiet()
             self._run.outcome = outcome

@@ -20,8 +20,8 @@ class OpenView:
 
 
 class Views:
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Path, label: str) -> None:
+        self._scratch, self._label = scratch, label
         self._open: dict[str, OpenView] = {}
         self._protected: dict[tuple[str, ...], list[Path]] = {}
 
@@ -33,7 +33,7 @@ class Views:
         name = str(rank) if spec.copies else program.view or ""
         if name not in self._open:
             try:
-                view, namespaces = self._make(self._scratch / f"v{name}", program, setting)
+                view, namespaces = self._make(self._scratch / f"{self._label}{name}", program, setting)
             except OSError as error:
                 remedy = "Point TMPDIR at a folder with more room."
                 raise HarnessError(f"cannot copy {setting.folder} to scratch space: {error}. {remedy}") from error

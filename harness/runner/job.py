@@ -76,6 +76,7 @@ class _Rounds:
                     job = setting.sized(job, self.launcher)
                     fleet = stack.enter_context(self.launcher.fleet(job))
                     runs = JobRuns(job, fleet, setting.resolve(job, fleet), self.logs, self.progress)
+                    stack.callback(runs.close)
                     outcome = Outcome(job, machines=Machines.of(fleet, runs.setting))
             except (HarnessError, Interrupted) as obstacle:
                 outcome = Outcome(job, dict.fromkeys(job.checks, _undecided(obstacle)))
@@ -96,10 +97,13 @@ class _Rounds:
 
 def _judge_checks(outcome: Outcome, runs: JobRuns, progress: Progress, signals: Signals) -> None:
     job, judged = outcome.job, {}
-    for name in sorted(job.checks, key=lambda name: name == ALWAYS):  # `liveness` looks back on all the runs
+    names = sorted(job.checks, key=lambda name: name == ALWAYS)  # `liveness` looks back on all the runs
+    for number, name in enumerate(names):
         progress.check_started(name)
+        runs.checks_ahead = names[number:]
         runs.asked = outcome.runs_of[name] = []
         judged[name] = _judged(partial(_judge, name, job, runs), signals)
+    runs.close()
     outcome.judgements = {name: judged[name] for name in job.checks}
     outcome.setting, outcome.runs = runs.setting, runs.so_far
     outcome.mapped_cuda = any(script.maps_cuda for script in runs.scripts.values())

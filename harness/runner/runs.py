@@ -2,9 +2,12 @@
 
 import itertools
 import re
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from harness import wording
 from harness.checks import CHECKS
+from harness.checks.liveness.blame import explain
 from harness.checks.training import main_spec
 from harness.errors import HarnessError, Unverified
 from harness.evidence.assignment import REFUSAL_HINT
@@ -15,6 +18,7 @@ from harness.launch.fleet import Fleet
 from harness.launch.supervisor import Supervisor
 from harness.progress import Progress
 from harness.runner.logs import Logs
+from harness.runner.parallel import ParallelRuns, may_run_in_parallel, next_runs, runs_at_once
 from harness.runner.script_start import ScriptStart
 from harness.scenario.job import Job
 from harness.torch_compat import MissingName
@@ -31,18 +35,22 @@ class JobRuns:
         self.so_far: list[Run] = []
         self.asked: list[Run] = []  # with repeats, so that the runner can tell which check used which
         self.scripts: dict[tuple[str | None, str | None], ScriptStart] = {}
+        self.checks_ahead: Sequence[str] = ()  # those that have yet to be judged, whose runs may start early
         self._job = job
         self._fleet, self._logs, self._progress = fleet, logs, progress
         self._told_exposure = False
         self._known: dict[str, Run] = {}
+        self._parallel = ParallelRuns(fleet, setting)
 
     def get(self, spec: RunSpec) -> Run:
         key = spec.model_dump_json()
         if key not in self._known:
-            made = self._run_as_it_needs(spec)
+            made = script.run(spec) if (script := self._script_of(spec)) else self._run(spec)
             # Its own spec also says how the script was started, and a check may ask for it by that.
             self._known[key] = self._known[made.spec.model_dump_json()] = made
             self.so_far.append(made)
+            if spec == self.main:
+                self._start_next_runs(made)
         run = self._known[key]
         self.asked.append(run)
         if obstacle := run.obstacle:
@@ -56,26 +64,51 @@ class JobRuns:
     def share(self, folder: str, with_all: bool) -> None:
         self._fleet.share(folder, with_all)
 
-    def _run_as_it_needs(self, spec: RunSpec) -> Run:
+    def close(self) -> None:
+        self._parallel.close()
+
+    def _start_next_runs(self, main: Run) -> None:
+        if (at_once := runs_at_once(main, self.setting)) < 2 or not self.checks_ahead:
+            return
+        judges = [partial(CHECKS[name].judge, self._job, self._job.checks[name]) for name in self.checks_ahead]
+        wanted = filter(may_run_in_parallel, next_runs(judges, self, main))
+        specs = [script.as_it_would_start(spec) if (script := self._script_of(spec)) else spec for spec in wanted]
+        if len(specs) > 1:
+            self._parallel.start(specs, at_once)
+
+    def _script_of(self, spec: RunSpec) -> ScriptStart | None:
         program = spec.program
         if not (isinstance(program, Training) and program.is_user_script):
-            return self._run(spec)
+            return None
         if (key := (program.script, program.module)) not in self.scripts:
             self.scripts[key] = ScriptStart(self._job, self.setting, self._run)
-        return self.scripts[key].run(spec)
+        return self.scripts[key]
 
     def _run(self, spec: RunSpec) -> Run:
+        self._progress.run_started(spec.name)
+        try:
+            early = self._parallel.take(spec)
+            if early and (early.run.complete or early.run.obstacle):
+                return self._logged(spec, early.replay_output)
+            self._parallel.wait_until_idle()
+            failure = explain(self._logged(spec, early.replay_output))[0].message if early else ""
+            run = self._logged(
+                spec, lambda log: Supervisor(self._fleet, spec, self.setting, log, self._tell_progress).run()
+            )
+        except OSError as error:
+            raise HarnessError(f"cannot run {wording.count(spec.world_size, 'rank')}: {error}") from error
+        run.failure_in_parallel = failure if run.complete else ""
+        return run
+
+    def _logged(self, spec: RunSpec, get_run: Callable[[Callable[[int, bytes], None]], Run]) -> Run:
         last_output: dict[int, bytes] = {}
 
         def log(rank: int, output: bytes) -> None:
             self._logs.write(spec.name, rank, output)
             last_output[rank] = (last_output.get(rank, b"") + output)[-_KEPT_OUTPUT:]
 
-        self._progress.run_started(spec.name)
         try:
-            run = Supervisor(self._fleet, spec, self.setting, log, self._tell_progress).run()
-        except OSError as error:
-            raise HarnessError(f"cannot run {wording.count(spec.world_size, 'rank')}: {error}") from error
+            run = get_run(log)
         finally:
             self._logs.flush()
         for rank, output in last_output.items():

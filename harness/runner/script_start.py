@@ -51,6 +51,9 @@ class ScriptStart:
             cuda.excuse_sharing(run)
         return run
 
+    def as_it_would_start(self, spec: RunSpec) -> RunSpec:
+        return self._adapted(spec, self.maps_cuda)
+
     def notes(self) -> list[str]:
         """What a reader of the verdict has to know of how the script was run."""
         notes = []

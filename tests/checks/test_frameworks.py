@@ -1,10 +1,12 @@
-"""The real Lightning, Accelerate, transformers, DeepSpeed and FSDP. Each run imports them anew, so few checks run."""
+"""The real Lightning, Accelerate, transformers, DeepSpeed and FSDP."""
 
 from pathlib import Path
 
 import pytest
 
 FRAMEWORKS = Path(__file__).parents[1] / "frameworks"
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -16,22 +18,34 @@ def check(run):
         for text, other in (dict.fromkeys(without, "") | (instead or {})).items():
             assert text in source
             source = source.replace(text, other)
-        scenario = {
-            "workload": {"script": "train.py", "args": args, "steps": steps},
-            "checks": checks,
-            "timeout": "5m",
-        } | keys
+        scenario = (
+            {
+                "workload": {"script": "train.py", "args": args, "steps": steps},
+                "timeout": "5m",
+            }
+            | ({"checks": checks} if checks else {})
+            | keys
+        )
         return run(scenario, files={"train.py": source})
 
     return check_script
 
 
-def test_lightning_trainer(check):
-    check("lightning_trainer").passed("parity")
+@pytest.mark.parametrize(
+    "command",
+    ["lightning_trainer", "fabric_loop", "accelerate_loop", "hf_trainer --arrow", "deepspeed_zero"],
+)
+def test_shared_imports_change_neither_weights_nor_findings(check, monkeypatch, command):
+    shared = check(*command.split(), checks=None)
+    monkeypatch.setenv("HARNESS_SHARE_IMPORTS", "off")
+    separate = check(*command.split(), checks=None)
+    shared.passed("parity")
+    assert shared.job.environment["weights_digest"] == separate.job.environment["weights_digest"]
+    assert verdicts(shared) == verdicts(separate)
 
 
-def test_fabric(check):
-    check("fabric_loop").passed("parity")
+def verdicts(ran):
+    return [(check.name, check.status, check.reason, check.findings) for check in ran.job.checks]
 
 
 @pytest.mark.parametrize(

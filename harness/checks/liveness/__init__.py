@@ -67,6 +67,7 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
             return _broken(runs, short)
         else:
             more.append(_short_run_crash(short))
+    _require_no_failure_in_parallel(runs)
     return passed(headline, *more, metrics={"runs": len(counted)}, findings=_dead_threads(counted))
 
 
@@ -86,6 +87,18 @@ def _require_all_trained(run: Run) -> None:
             )
             raise Unverified(
                 "rank_waits", message, "If it is meant to wait until the others finish, raise --steps so that they do."
+            )
+
+
+def _require_no_failure_in_parallel(runs: Runs) -> None:
+    for run in runs.so_far:
+        if run.failure_in_parallel:
+            raise Unverified(
+                "failed_in_parallel",
+                f"a run failed beside other runs of the script, but not alone: {run.failure_in_parallel}",
+                "Either the script fails at random, or it needs a fixed port or file to itself. "
+                "To run one at a time, set HARNESS_PARALLEL_RUNS=1.",
+                retry=("--set", "env.HARNESS_PARALLEL_RUNS=1"),
             )
 
 

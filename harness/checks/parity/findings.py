@@ -51,10 +51,16 @@ def of_weights(step: Measured, between_steps: bool) -> Finding | None:
     some, names = len(ranks) < len(step.ranks), wrong[ranks[0]]
     where = f" on {wording.ranks(ranks)}" if some else ""
     if between_steps:
-        message = f"between steps {step.number - 1} and {step.number}, the weights{where} change differently than in one process"
+        message = (
+            f"between steps {step.number - 1} and {step.number}, the weights{where} change differently than in one "
+            "process"
+        )
         hint = "Something besides the optimizer writes to them, and it depends on the rank or the world size."
     else:
-        message = f"step {step.number} gives different weights{where} than in one process, from the same gradients and settings"
+        message = (
+            f"step {step.number} gives different weights{where} than in one process, from the same gradients and "
+            "settings"
+        )
         hint = "The optimizer's state differs, or its update depends on the rank or the world size."
     return Finding(
         code="weights_differ",
@@ -222,12 +228,14 @@ def _of_copies(trial: Trial, step: Measured, sharded: bool) -> str:
         )
     if is_own_right and is_scaled_by(step, count):
         return (
-            f"It is {_times(count)} one process's gradient, although each rank's own gradient is right: they are summed, "
+            f"It is {_times(count)} one process's gradient, although each rank's own gradient is right: they are "
+            "summed, "
             "not averaged.\nDivide them by the world size."
         )
     if is_own_right and is_scaled_by(step, 1 / count):
         return (
-            f"It is {_times(1 / count)} one process's gradient, although each rank's own gradient is right: they are divided "
+            f"It is {_times(1 / count)} one process's gradient, although each rank's own gradient is right: they "
+            "are divided "
             "by the world size twice.\nDivide them once; DistributedDataParallel does so itself."
         )
     scaled = f"It is {_times(step.scale)} one process's gradient. " if step.scale else ""

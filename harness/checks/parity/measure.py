@@ -150,7 +150,10 @@ def _measure_gradients(step: Measured, infos: Infos, with_loss: bool) -> None:
         message = f"one process's own gradients are not finite at step {step.number}"
         step.obstacle = step.undecidable = Unverified("reference_not_finite", message, "Make `finite` pass first.")
     elif uncompared:
-        message = f"at step {step.number}, the ranks and one process differ in the name or shape of {wording.listing(uncompared)}"
+        message = (
+            f"at step {step.number}, the ranks and one process differ in the name or shape of "
+            f"{wording.listing(uncompared)}"
+        )
         hint = "Parity needs the same parameter names and shapes at every world size, as DDP and DTensors keep them."
         step.obstacle = step.undecidable = Unverified("other_tensors", message, hint)
     elif one_sided:

@@ -165,17 +165,18 @@ def _shortfall(name: str, value: float, floor: float) -> Finding:
 
 def _coverage(total: Metrics, steps: list[Step]) -> list[str]:
     unit = "samples" if "samples_per_sec" in total else "steps"
-    parts = [
-        f"{figure(total[f'{unit}_per_sec'])} {unit}/s over {wording.count(len(steps), 'step')} "
-        + (f"after {steps[0].number - 1} of warm-up" if steps[0].number > 1 else "with no warm-up"),
-        f"median step {duration(total['step_seconds_median'])}, p95 {duration(total['step_seconds_p95'])}",
+    median, p95 = duration(total["step_seconds_median"]), duration(total["step_seconds_p95"])
+    warmup = f"after {steps[0].number - 1} of warm-up" if steps[0].number > 1 else "with no warm-up"
+    lines = [
+        f"{figure(total[f'{unit}_per_sec'])} {unit}/s, with a median step of {median}",
+        f"The check timed {wording.count(len(steps), 'step')} {warmup}. Their 95th percentile is {p95}.",
     ]
     if "flops_per_sec" in total:
-        mfu = f", MFU {figure(100 * total['mfu'])}%" if "mfu" in total else ""
-        parts.append(f"{figure(total['flops_per_sec'] / 1e9)} GFLOP/s{mfu}")
+        mfu = f", which is an MFU of {figure(100 * total['mfu'])}%" if "mfu" in total else ""
+        lines.append(f"The ranks compute {figure(total['flops_per_sec'] / 1e9)} GFLOP/s{mfu}.")
     if "peak_memory_bytes" in total:
-        parts.append(f"peak memory {wording.size(total['peak_memory_bytes'])} a rank")
-    return parts
+        lines.append(f"A rank needs up to {wording.size(total['peak_memory_bytes'])} of memory.")
+    return lines
 
 
 def _slowest(by_rank: list[Metrics]) -> str:

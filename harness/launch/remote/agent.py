@@ -11,8 +11,8 @@ from harness.evidence.run import Exited
 from harness.evidence.spec import RunSpec, Setting
 from harness.launch.fleet import Message
 from harness.launch.host import Host
+from harness.launch.limits import out_of_memory_kills
 from harness.launch.remote.line import Frame, Line, wait
-from harness.launch.remote.memory import out_of_memory_kills
 
 _CHUNK = 4 << 20
 _MOST_UNSENT = 16 << 20  # beyond it the ranks wait for the judge, and memory stays bounded

@@ -50,6 +50,9 @@ class RemoteFleet:
             peer.ask("start", ranks=ranks[peer.node], address=self._address, port=port)
         _answers(self._in_run, _TO_DO_A_CHORE)
 
+    def side_fleet(self, spec: RunSpec, setting: Setting) -> None:
+        """An agent serves one run at a time."""
+
     def poll(self, timeout: float) -> list[Message]:
         _listen(self._in_run, 0 if any(peer.messages for peer in self._in_run) else timeout, self._patience)
         return self._collect()

@@ -139,8 +139,6 @@ class ImportGuard:
 
     def _refuse(self, why: str) -> NoReturn:
         self._is_watching = False
-        if os.environ.get("HARNESS_DEBUG_IMPORTS"):
-            Path("/tmp/refused.txt").write_text(why + "".join(traceback.format_stack()[-14:]) + traceback.format_exc())
         self._refuse_statement(self._statement, why)
 
     def _watch(self) -> None:

@@ -1,0 +1,122 @@
+"""Starts the runs that the checks are going to ask for side by side, where cores would otherwise be idle."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from harness.checks.base import Runs
+from harness.errors import UsageError
+from harness.evidence.instruments import InjectFaults, RecordTiming
+from harness.evidence.run import Run
+from harness.evidence.spec import RunSpec, Setting, Training
+from harness.launch import limits
+from harness.launch.fleet import Fleet
+from harness.launch.supervisor import Supervisor
+
+VARIABLE = "HARNESS_PARALLEL_RUNS"
+_MEMORY_MARGIN = 2  # a reference in one process holds more than a rank does
+
+
+@dataclass
+class FinishedRun:
+    run: Run
+    output: list[tuple[int, bytes]]  # with the rank that printed it
+
+    def replay_output(self, log: Callable[[int, bytes], None]) -> Run:
+        for rank, text in self.output:
+            log(rank, text)
+        return self.run
+
+
+class ParallelRuns:
+    def __init__(self, fleet: Fleet, setting: Setting) -> None:
+        self._fleet, self._setting = fleet, setting
+        self._started: dict[str, Future[FinishedRun]] = {}
+        self._cancelled = threading.Event()
+        self._cleanup = ExitStack()
+
+    def start(self, specs: Sequence[RunSpec], at_once: int) -> None:
+        """All fork servers are set up before the first thread starts, because the fleets share them."""
+        fleets = [self._fleet.side_fleet(spec, self._setting) for spec in specs]
+        ready = [(spec, self._cleanup.enter_context(fleet)) for spec, fleet in zip(specs, fleets, strict=True) if fleet]
+        executor = self._cleanup.enter_context(ThreadPoolExecutor(at_once))
+        for spec, fleet in ready:
+            self._started[spec.model_dump_json()] = executor.submit(self._run, spec, fleet)
+
+    def take(self, spec: RunSpec) -> FinishedRun | None:
+        """Waits for it. None if it was not started."""
+        started = self._started.pop(spec.model_dump_json(), None)
+        return started.result() if started else None
+
+    def wait_until_idle(self) -> None:
+        wait(self._started.values())
+
+    def close(self) -> None:
+        self._cancelled.set()
+        for started in self._started.values():
+            started.cancel()
+        self._cleanup.close()
+
+    def _run(self, spec: RunSpec, fleet: Fleet) -> FinishedRun:
+        output: list[tuple[int, bytes]] = []
+        supervisor = Supervisor(fleet, spec, self._setting, lambda rank, text: output.append((rank, text)))
+        return FinishedRun(supervisor.run(self._cancelled), output)
+
+
+def runs_at_once(main: Run, setting: Setting) -> int:
+    """How many runs like the main one this machine has room for."""
+    choice = setting.env.get(VARIABLE) or os.environ.get(VARIABLE) or "auto"
+    if choice != "auto" and not (choice.isascii() and choice.isdigit() and int(choice) > 0):
+        raise UsageError(f"{VARIABLE} is {choice!r}; use auto, or a number from 1 up")
+    # Each run has a private copy of the user's folders, but all of them share whatever lies outside.
+    if setting.device != "cpu" or not main.complete or any(rank.outside_writes for rank in main.ranks):
+        return 1
+    if choice != "auto":
+        return int(choice)
+    threads = sum(rank.environment.get("threads", 1) for rank in main.ranks)
+    memory = max((rank.ended.peak_memory or 0 for rank in main.ranks if rank.ended), default=0) * len(main.ranks)
+    return min(int(limits.cores() // threads), limits.free_memory() // (_MEMORY_MARGIN * memory) if memory else 1)
+
+
+def may_run_in_parallel(spec: RunSpec) -> bool:
+    """Nothing in it is timed, and it depends on no other run's files."""
+    program = spec.program
+    if not isinstance(program, Training) or program.view:
+        return False
+    faults = program.instruments.get(InjectFaults.__name__)
+    return not (spec.has(RecordTiming) or (isinstance(faults, InjectFaults) and faults.faults))
+
+
+def next_runs(judges: Iterable[Callable[[Runs], object]], runs: Runs, main_run: Run) -> list[RunSpec]:
+    """The first new run that each judge asks for. Judging changes nothing, so it can be tried out."""
+    preview = _Preview(runs, main_run)
+    for judge in judges:
+        with suppress(_NotRunYet, Exception):  # a judge raises again when its turn comes
+            judge(preview)
+    return list({spec.model_dump_json(): spec for spec in preview.wanted}.values())
+
+
+class _NotRunYet(BaseException):
+    """No check may catch this."""
+
+
+class _Preview:
+    """Gives a judge the runs that exist, and stops it at the first that does not."""
+
+    def __init__(self, runs: Runs, main_run: Run) -> None:
+        self.setting, self.main, self.shares_files = runs.setting, runs.main, runs.shares_files
+        self.so_far = runs.so_far
+        self.wanted: list[RunSpec] = []
+        self._main_run = main_run
+
+    def get(self, spec: RunSpec) -> Run:
+        if spec in (self.main, self._main_run.spec):
+            return self._main_run
+        self.wanted.append(spec)
+        raise _NotRunYet
+
+    def share(self, folder: str, with_all: bool) -> None:
+        """Only nodes that have one scratch space run in parallel."""

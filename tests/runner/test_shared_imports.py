@@ -1,0 +1,112 @@
+"""A fork server imports a script's packages for all its ranks, unless that could change what they do."""
+
+import itertools
+import os
+import re
+
+import pytest
+from training_script import script
+
+NUMBERS = itertools.count()
+SHOW = "print('seen', repr(package.VALUE), package.IMPORTED_IN == os.getpid(), flush=True)"
+
+
+@pytest.fixture(scope="module")
+def site_packages(tmp_path_factory):
+    return tmp_path_factory.mktemp("site-packages", numbered=False)
+
+
+@pytest.fixture
+def with_package(run, planting, site_packages, monkeypatch):
+    """Runs a script that imports a package with this source. Gives the result, and each rank's VALUE."""
+
+    def check(source, before="", checks=("replicas",), files=None, **parts):
+        name = f"package_{next(NUMBERS)}"
+        (site_packages / f"{name}.py").write_text(f"import os, sys\nIMPORTED_IN = os.getpid()\nVALUE = None\n{source}")
+        python_path = os.pathsep.join([os.environ["PYTHONPATH"], str(site_packages)])
+        monkeypatch.syspath_prepend(site_packages)
+        text = f"import os\n{before}\nimport {name} as package\n" + script(**{"setup": SHOW} | parts)
+        workload = {"script": "train.py", "args": ["--flag"]}
+        scenario = {"workload": workload, "checks": list(checks), "env": {"PYTHONPATH": python_path}}
+        ran = run(scenario, files={"train.py": text, **(files or {})})
+        seen = [re.findall(r"seen (.*) (True|False)", ran.log(rank))[0] for rank in (0, 1)]
+        ran.values = [value for value, _ in seen]
+        ran.was_shared = [in_rank for _, in_rank in seen] == ["False", "False"]
+        return ran
+
+    return check
+
+
+@pytest.fixture(autouse=True)
+def one_folder(monkeypatch):
+    """A scenario with `env` gets fork servers for its own folder. These tests have no relative path, and share them."""
+    monkeypatch.setattr("harness.launch.fork_server_pool._working_folder", lambda setting: None)
+
+
+def test_a_plain_package_is_imported_once_and_its_output_is_kept(with_package):
+    ran = with_package("print('hello'); os.environ['SET_ON_IMPORT'] = 'yes'", end="assert os.environ['SET_ON_IMPORT']")
+    ran.passed("replicas")
+    assert (ran.was_shared, ran.log(1).count("hello")) == (True, 1)
+
+
+def test_sharing_can_be_switched_off(with_package, monkeypatch):
+    monkeypatch.setenv("HARNESS_SHARE_IMPORTS", "off")
+    assert not with_package("").was_shared
+
+
+def test_a_variable_that_the_script_sets_first_is_seen(with_package):
+    ran = with_package("VALUE = os.environ.get('MODE')", before="os.environ['MODE'] = 'fast'")
+    assert (ran.values, ran.was_shared) == (["'fast'"] * 2, True)
+
+
+def test_imports_after_other_work_stay_in_the_ranks(with_package):
+    ran = with_package("VALUE = os.environ.get('MODE')", before="os.environ['MODE'] = os.environ['RANK']")
+    assert (ran.values, ran.was_shared) == (["'0'", "'1'"], False)
+
+
+@pytest.mark.parametrize(
+    ("source", "why", "values"),
+    [
+        ("VALUE = int(os.getenv('RANK'))", "reads the variable RANK", ["0", "1"]),
+        ("VALUE = int(dict(os.environ)['LOCAL_RANK'])", "all environment variables", ["0", "1"]),
+        ("VALUE = sys.argv[1]", "reads the command line", ["'--flag'"] * 2),
+        ("VALUE = os.path.exists('train.py')", "looks for train.py", ["True"] * 2),
+        ("VALUE = 'train.py' in os.listdir(os.getcwd())", "asks for the current folder", ["True"] * 2),
+        ("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()", "thread", None),
+        ("import subprocess; subprocess.run('true')", "starts a process", None),
+        ("kept = open(sys.executable, 'rb')", "keeps a file", None),
+        ("open('written', 'w').close()", "writes a file", None),
+        ("import torch; torch.manual_seed(3); VALUE = torch.initial_seed()", "global generator", ["3", "3"]),
+        ("import random; random.seed(3)", "seeds Python's", None),
+        ("import numpy; kept = numpy.random.default_rng()", "unseeded numpy generator", None),
+        ("import torch; torch.backends.cudnn.benchmark = True", "torch's settings", None),
+    ],
+)
+def test_an_import_that_would_differ_runs_in_each_rank(with_package, source, why, values):
+    ran = with_package(source)
+    ran.passed("replicas")
+    assert (ran.was_shared, ran.values) == (False, values or ["None"] * 2)
+    assert why in ran.log(0) + ran.log(1)
+
+
+def test_a_module_beside_the_script_wins_as_it_would(with_package):
+    source = "try:\n    from optional_plugin import VALUE\nexcept ImportError:\n    pass"
+    assert with_package(source, files={"optional_plugin.py": "VALUE = 7"}).values == ["7", "7"]
+
+
+def test_an_unseeded_generator_of_a_package_still_breaks_repeatability(with_package):
+    noisy = "loss = F.cross_entropy(model(x), y) * package.kept.random()"
+    ran = with_package("import random; kept = random.Random()", checks=["repeatable"], loss=noisy)
+    assert (ran.was_shared, ran.finding("repeatable").step) == (True, 1)
+
+
+def test_what_a_package_draws_on_import_still_differs_between_ranks(with_package):
+    optimizer = "optimizer = torch.optim.SGD(model.parameters(), lr=package.VALUE)"
+    ran = with_package("import time; VALUE = time.time_ns() % 999983 / 1e7", optimizer=optimizer)
+    assert (ran.was_shared, ran.finding("replicas").step) == (True, 1)
+
+
+def test_functions_that_a_package_imported_by_name_are_still_watched(with_package):
+    ran = with_package("from torch import save", checks=["files"], end="package.save(net.state_dict(), 'model.pt')")
+    assert ran.was_shared
+    assert "model.pt" in ran.job.check("files").findings[0].message
