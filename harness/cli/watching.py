@@ -35,7 +35,6 @@ def watch(load: Callable[[], Sequence[Job]], out: Path | None, launcher_name: st
         while True:
             if jobs and (code := run_and_present(jobs, out, launcher, baseline)) > _SIGNALLED:
                 return code
-            show("Waiting for a file to change. Press Ctrl-C to stop.")
             changed = wording.listing(sorted(map(os.path.relpath, watcher.wait_for_changes())), 3)
             show(f"\n{one_line(changed)} changed, so the checks run again.")
             importlib.invalidate_caches()
@@ -69,12 +68,18 @@ class _Watcher:
 
     def wait_for_changes(self) -> set[str]:
         """Of what changed while the checks ran, only code and settings count. The rest may be a log of that run."""
-        changed: set[str] = set()
-        while batch := {path for _, path in next(self._batches) if self._counts(path)}:
-            changed |= {path for path in batch if path.endswith(_CODE_AND_SETTINGS)}
+        earlier: set[str] = set()
+        while batch := self._next_batch():
+            earlier |= batch
+        show("Waiting for a file to change. Press Ctrl-C to stop.")
+        changed = {path for path in earlier if path.endswith(_CODE_AND_SETTINGS)}
+        changed = changed or self._next_batch() - earlier  # such a log has just been given that line
         while not changed:
-            changed = {path for _, path in next(self._batches) if self._counts(path)}
+            changed = self._next_batch()
         return changed
+
+    def _next_batch(self) -> set[str]:
+        return {path for _, path in next(self._batches) if self._counts(path)}
 
     def _counts(self, path: str) -> bool:
         """Results, hidden files and installed packages do not."""

@@ -40,7 +40,7 @@ def watching(tmp_path, monkeypatch):
     optimizer = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + rank * (installed.DRIFT + own.DRIFT))"
     Path("train.py").write_text("import installed, own\n" + script(optimizer=optimizer))
     Path("check.yaml").write_text("workload: train.py\nchecks: [replicas]")
-    command = ["timeout", "--foreground", "300", sys.executable, "-m", "harness", "run", "--watch", "check.yaml"]
+    command = ["timeout", "--foreground", "150", sys.executable, "-m", "harness", "run", "--watch", "check.yaml"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         yield Watching(process)
         process.terminate()
