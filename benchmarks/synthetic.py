@@ -7,17 +7,17 @@ from pathlib import Path
 from harness.checks import CATALOG, CHECKS
 from harness.evidence.record import by_kind
 from harness.evidence.run import Run
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import JobEnv, RunSpec
 from harness.evidence.training import Layout, Samples, Step, Weights
 from harness.launch import open_launcher
 from harness.progress import Progress
 from harness.report import write_reports
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import Summary, exit_code
+from harness.runner.job_env import resolve
 from harness.runner.logs import Logs
 from harness.runner.runs import JobRuns
-from harness.runner.setting import resolve
-from harness.runner.verdicts import Outcome, job_result, rank_verdicts
+from harness.runner.verdicts import JobOutcome, job_result, rank_verdicts
 from harness.scenario import load_jobs
 
 _CHECKS = ["replicas", "repeatable", "data", "finite", "throughput"]
@@ -29,8 +29,8 @@ class _Recorded:
 
     shares_files = True
 
-    def __init__(self, run: Run, setting: Setting) -> None:
-        self.so_far, self.main, self.setting = [run], run.spec, setting
+    def __init__(self, run: Run, job_env: JobEnv) -> None:
+        self.so_far, self.main, self.job_env = [run], run.spec, job_env
 
     def get(self, spec: RunSpec) -> Run:
         return self.so_far[0]
@@ -42,17 +42,17 @@ class _Recorded:
 def judge_and_report(ranks: int, faulty_rank: int) -> tuple[float, int | None]:
     """The seconds that it took, and the rank that `replicas` named."""
     (job,) = load_jobs([{"world_size": ranks, "nodes": ranks // 8, "checks": _CHECKS}], CATALOG)
-    run, setting = _real_run()
+    run, job_env = _real_run()
     real = run.ranks[0]
     evidence = [
         replace(real, rank=rank, node=rank // 8, steps=[_copy(step, rank, faulty_rank) for step in real.steps])
         for rank in range(ranks)
     ]
-    runs = _Recorded(Run(run.spec.model_copy(update={"world_size": ranks}), evidence), setting)
+    runs = _Recorded(Run(run.spec.model_copy(update={"world_size": ranks}), evidence), job_env)
 
     started = time.perf_counter()
     judgements = {name: CHECKS[name].judge(job, options, runs) for name, options in job.checks.items()}
-    outcome = Outcome(job, judgements, runs.so_far, setting=setting)
+    outcome = JobOutcome(job, judgements, runs.so_far, job_env=job_env)
     result = job_result(outcome)
     with ResultsFolder.open(Path("out")) as folder:
         folder.write_job(result, rank_verdicts(outcome, result))
@@ -62,13 +62,13 @@ def judge_and_report(ranks: int, faulty_rank: int) -> tuple[float, int | None]:
     return time.perf_counter() - started, next((finding.rank for finding in judgements["replicas"].findings), None)
 
 
-def _real_run() -> tuple[Run, Setting]:
+def _real_run() -> tuple[Run, JobEnv]:
     (job,) = load_jobs([{"workload": {"global_batch": 8}, "checks": _CHECKS}], CATALOG)
-    with open_launcher("local") as launcher, launcher.fleet(job) as fleet:
-        runs = JobRuns(job, fleet, resolve(job, fleet), Logs(Path()), Progress())
+    with open_launcher("local") as launcher, launcher.node_group(job) as node_group:
+        runs = JobRuns(job, node_group, resolve(job, node_group), Logs(Path()), Progress())
         run = runs.get(runs.main)
     run.ranks[0][Layout].data_rank = None
-    return run, runs.setting
+    return run, runs.job_env
 
 
 def _copy(step: Step, rank: int, faulty_rank: int) -> Step:

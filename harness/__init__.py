@@ -25,7 +25,7 @@ _HOMES = {"run": "api", "Results": "api", "HarnessError": "errors", "UsageError"
 
 
 def __getattr__(name: str) -> "Any":
-    """Imports on first use: `--help`, the node process and every pytest run import this package."""
+    """Imports on first use: `--help`, the fork server and every pytest run import this package."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module

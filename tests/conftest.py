@@ -19,9 +19,9 @@ from harness.progress import Progress
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import Summary
 from harness.runner import run_jobs
+from harness.runner.job_env import resolve
 from harness.runner.logs import Logs
 from harness.runner.runs import JobRuns
-from harness.runner.setting import resolve
 from harness.scenario import load_jobs
 
 PLANTING = {"HARNESS_PRELOAD": "planting", "PYTHONPATH": str(Path(__file__).parent / "plants")}
@@ -82,19 +82,19 @@ def healthy(launcher, tmp_path_factory):
     (folder / "train.py").write_text(script())
     (folder / "test.yaml").write_text("world_size: 3\nworkload: train.py")
     (job,) = load_jobs([folder / "test.yaml"], CATALOG)
-    with mock.patch.dict(os.environ, PLANTING), launcher.fleet(job) as fleet:
-        runs = JobRuns(job, fleet, resolve(job, fleet), Logs(folder), Progress())
+    with mock.patch.dict(os.environ, PLANTING), launcher.node_group(job) as node_group:
+        runs = JobRuns(job, node_group, resolve(job, node_group), Logs(folder), Progress())
         for name, options in job.checks.items():
             if name != "liveness":
                 CHECKS[name].judge(job, options, runs)
     for number, one in enumerate(runs.so_far):
         one.save(folder / f"run-{number:02}.json")
-    return Saved(job, runs.setting, runs.main, folder)
+    return Saved(job, runs.job_env, runs.main, folder)
 
 
 @pytest.fixture
 def planting(monkeypatch):
-    """A node process that a test starts goes on to serve the tests that plant faults."""
+    """A fork server that a test starts goes on to serve the tests that plant faults."""
     for name, value in PLANTING.items():
         monkeypatch.setenv(name, value)
 

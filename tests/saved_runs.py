@@ -7,14 +7,14 @@ from harness.checks import CHECKS
 from harness.checks.base import undecided
 from harness.errors import Unverified
 from harness.evidence.run import Run
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import JobEnv, RunSpec
 from harness.scenario.job import Job
 
 
 @dataclass
 class Saved:
     job: Job
-    setting: Setting
+    job_env: JobEnv
     main: RunSpec
     folder: Path
 
@@ -28,7 +28,7 @@ class SavedRuns:
     shares_files = True
 
     def __init__(self, saved, runs):
-        self.job, self.setting, self.main, self.so_far = saved.job, saved.setting, saved.main, runs
+        self.job, self.job_env, self.main, self.so_far = saved.job, saved.job_env, saved.main, runs
 
     def __getitem__(self, name):
         return next(run for run in self.so_far if run.spec.name == name)

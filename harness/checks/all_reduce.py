@@ -27,7 +27,7 @@ def judge(job: Job, options: AllReduceOptions, runs: Runs) -> Judgement:
     for op in options.ops:
         kinds = [CollectiveCase("all_reduce", dtype, 1, op) for dtype in options.dtypes]
         if "dtypes" not in options.model_fields_set:  # nobody asked for what the backend lacks
-            kinds = [case for case in kinds if is_supported(case, runs.setting.backend)] or kinds
+            kinds = [case for case in kinds if is_supported(case, runs.job_env.backend)] or kinds
         for case in kinds:
             if options.sizes:
                 plan += [sized(case, size, job.world_size) for size in options.sizes]

@@ -67,7 +67,7 @@ class BandwidthOptions(RateOptions):
 def judge(job: Job, options: BandwidthOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "a single rank has no other rank to send to")
-    backend, device = runs.setting.backend, runs.setting.device
+    backend, device = runs.job_env.backend, runs.job_env.device
     if backend == "nccl" and "sizes" not in options.model_fields_set:
         options = options.model_copy(update={"sizes": [*options.sizes, *_MORE_SIZES_ON_NCCL]})
     cases = _cases(options, job.world_size)

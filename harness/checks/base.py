@@ -8,7 +8,7 @@ from harness.checks.timing import Rate
 from harness.errors import Unverified
 from harness.evidence.instruments import Recorder
 from harness.evidence.run import Run
-from harness.evidence.spec import Probe, RunSpec, Setting
+from harness.evidence.spec import JobEnv, Probe, RunSpec
 from harness.results.verdict import ChartSpec, Check, Finding, Status
 from harness.scenario.checklist import WorkloadKind
 from harness.scenario.job import Job
@@ -24,7 +24,7 @@ class Runs(Protocol):
     """A check's only way to the outside. Tests stand in for it with recorded evidence."""
 
     @property
-    def setting(self) -> Setting:
+    def job_env(self) -> JobEnv:
         """The backend and device that the job resolved to."""
 
     @property
@@ -63,9 +63,9 @@ class Judgement:
     chart: ChartSpec | None = None  # for a judgement that has no Definition, such as that of `duration`
 
 
-def records(*recorders: Recorder) -> Callable[[Job, Any, Setting], Iterable[Recorder]]:
+def records(*recorders: Recorder) -> Callable[[Job, Any, JobEnv], Iterable[Recorder]]:
     """For a check that needs the same of the main run in every job."""
-    return lambda job, options, setting: recorders
+    return lambda job, options, job_env: recorders
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Definition(Generic[OptionsT]):
     name: str
     options: type[OptionsT]
     judge: Callable[[Job, OptionsT, Runs], Judgement]  # may raise Unverified
-    recorders: Callable[[Job, OptionsT, Setting], Iterable[Recorder]] = field(default=records())  # in the main run
+    recorders: Callable[[Job, OptionsT, JobEnv], Iterable[Recorder]] = field(default=records())  # in the main run
     _: KW_ONLY
     claim: str  # what a pass means, in a few words; `harness init` writes it beside the name
     default_for: tuple[WorkloadKind, ...] = ()  # it runs on these when the scenario lists no checks

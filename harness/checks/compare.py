@@ -51,7 +51,7 @@ class PairedRuns:
         is_unsplit = isinstance(other, BuiltIn) and other.strategy == "ddp"
         layout = replace(job, model_parallel_size=1) if is_unsplit else job
         # Observed as the main run is, so that both peaks hold the same memory of the harness's.
-        against = training_program(layout, runs.setting, other).with_instruments(*runs.main.recorders)
+        against = training_program(layout, runs.job_env, other).with_instruments(*runs.main.recorders)
         self._specs = runs.main, RunSpec(name="against", world_size=job.world_size, program=against)
         self._runs = runs
         self.name = f"the other {other}" if str(other) == str(job.workload) else str(other)
@@ -156,7 +156,7 @@ def judge(job: Job, options: CompareOptions, runs: Runs) -> Judgement:
 def _costs(trial: PairedRuns, options: CompareOptions, runs: Runs) -> list[Cost]:
     costs = [_time_cost(trial, options.rtol, options.atol)] if "time" in options.aspects else []
     if "memory" in options.aspects:
-        costs.append(_memory_cost(trial, options.memory_rtol, runs.setting.device))
+        costs.append(_memory_cost(trial, options.memory_rtol, runs.job_env.device))
     return costs
 
 

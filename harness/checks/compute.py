@@ -14,7 +14,7 @@ from harness.checks.collectives.fields import Name, Some
 from harness.checks.ranks import group_ranks_by, minority
 from harness.checks.timing import duration, figure
 from harness.evidence.run import RankEvidence, Run
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import JobEnv, RunSpec
 from harness.results.verdict import ChartSpec, Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options, TimeSpan
@@ -60,14 +60,14 @@ class ProductTime:
     model: int | None  # None where ranks share the GPU, so that its speed cannot be compared
 
 
-def spec(job: Job, options: ComputeOptions, setting: Setting) -> RunSpec:
-    return probe_spec(job, "compute", "harness.rank.probes.compute:probe", _asked(options, setting))
+def spec(job: Job, options: ComputeOptions, job_env: JobEnv) -> RunSpec:
+    return probe_spec(job, "compute", "harness.rank.probes.compute:probe", _asked(options, job_env))
 
 
-def _asked(options: ComputeOptions, setting: Setting) -> dict[str, Any]:
+def _asked(options: ComputeOptions, job_env: JobEnv) -> dict[str, Any]:
     return {
         "cases": [[operation, dtype] for operation in options.operations for dtype in options.dtypes],
-        "size": options.size or _SIZES[setting.device],
+        "size": options.size or _SIZES[job_env.device],
         "memory": options.memory and int(options.memory),
         "samples": _SAMPLES,
         "seconds": options.seconds or 0,
@@ -75,7 +75,7 @@ def _asked(options: ComputeOptions, setting: Setting) -> dict[str, Any]:
 
 
 def judge(job: Job, options: ComputeOptions, runs: Runs) -> Judgement:
-    asked, run = _asked(options, runs.setting), runs.get(spec(job, options, runs.setting))
+    asked, run = _asked(options, runs.job_env), runs.get(spec(job, options, runs.job_env))
     timings = _product_times(run)
     rates = {rank: 2 * asked["size"] ** 3 / timing.median for rank, timing in timings.items()}
     details: dict[str, Any] = {
@@ -91,7 +91,7 @@ def judge(job: Job, options: ComputeOptions, runs: Runs) -> Judgement:
             message = f"the device of {wording.ranks(idle)} supports none of these operations"
             return unverified("no_cases", message, "Name other `operations` or `dtypes`.")
         findings, remark = _slow_devices(
-            job, runs, timings, asked, options.slow_ratio or _SLOW_RATIOS[runs.setting.device]
+            job, runs, timings, asked, options.slow_ratio or _SLOW_RATIOS[runs.job_env.device]
         )
     if findings:
         suspects = {rank for finding in findings for rank in finding.ranks or ()}

@@ -24,7 +24,7 @@ from harness.evidence.instruments import (
 )
 from harness.evidence.phases import Evaluated
 from harness.evidence.run import Run
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import JobEnv, RunSpec
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import Options
@@ -87,7 +87,7 @@ class ReferenceRuns:
         numbers = {evaluated.key: evaluated.number for evaluated in self.evaluations}
         replay = ReplayEvaluations(folder=folder, ranks=job.world_size, numbers=numbers, variants=list(variants))
         steps = (self.evaluations[-1].step + 2) * job.world_size
-        program = training_program(job, runs.setting, world_size=1, steps=steps, preseed=True)
+        program = training_program(job, runs.job_env, world_size=1, steps=steps, preseed=True)
         shortening = [
             one for one in getattr(spec.program, "instruments", {}).values() if isinstance(one, ShortenDatasets)
         ]
@@ -138,7 +138,7 @@ class Mismatch:
         return "local" in self.reported.line.lower() or (differs and bool(_OF_ONE_RANK.search(self.reported.line)))
 
 
-def recorders(job: Job, options: EvaluationOptions, setting: Setting) -> list[Recorder]:
+def recorders(job: Job, options: EvaluationOptions, job_env: JobEnv) -> list[Recorder]:
     return [RecordPhases(), RecordEvaluations()] if job.is_script and job.world_size > 1 else []
 
 
@@ -198,7 +198,7 @@ def _nothing_reported(job: Job, both: list[Run]) -> Judgement:
         return unreached(job, "too_large", message, "Evaluate fewer samples, or point TMPDIR at a larger disk.")
     if seen:
         return unreached(job, "no_numbers", "rank 0 reported no number after an evaluation", "Print or log the metric.")
-    if any(rank.ended and rank.ended.how == "parked" for rank in both[0].ranks):
+    if any(rank.ended and rank.ended.how == "stopped" for rank in both[0].ranks):
         hint = "Raise --steps, or give the script arguments that make it evaluate sooner."
         return unreached(job, "no_evaluation", "the script did not evaluate in the steps that ran", hint)
     return skipped("no_evaluation", "the script ended without an evaluation")

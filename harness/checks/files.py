@@ -37,7 +37,7 @@ def judge(job: Job, options: FilesOptions, runs: Runs) -> Judgement:
         assumed = "The ranks use send and recv, and the check assumes that those order their accesses."
         headline = f"the ranks wrote {wording.count(len(written), 'file')} without a race"
         return passed(headline, assumed * any(one.has_sent for one in accesses), metrics={"files": len(written)})
-    if any(rank.ended and rank.ended.how == "parked" for rank in both[0].ranks):
+    if any(rank.ended and rank.ended.how == "stopped" for rank in both[0].ranks):
         hint = "Raise --steps, or give the script arguments that make it save sooner."
         return unreached(job, "no_files", "no rank wrote a file in the steps that ran", hint)
     return skipped("no_files", "no rank wrote a file")

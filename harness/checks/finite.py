@@ -128,7 +128,7 @@ def _origin(job: Job, runs: Runs, steps: dict[int, Step], affected: list[int], n
         )
     if len(affected) < len(steps):
         return affected, "The other ranks' gradients were finite, so it arose after the reduction, or without one."
-    program = training_program(job, runs.setting, steps=number).with_instruments(
+    program = training_program(job, runs.job_env, steps=number).with_instruments(
         RecordLocalGradients(), InjectFaults(faults=job.step_faults)
     )
     traced = _steps_at(

@@ -90,11 +90,11 @@ def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
 
 def _unseen_gpus(job: Job, runs: Runs, nodes: Sequence[NodeFacts]) -> Judgement | None:
     for node in nodes:
-        is_nvidia = runs.setting.device == "cuda" and node.facts["settings"]["CUDA"]
+        is_nvidia = runs.job_env.device == "cuda" and node.facts["settings"]["CUDA"]
         if is_nvidia and (why := node.facts.get("no_nvml")):
             hint = "Install nvidia-ml-py. A container also needs the driver's `utility` capability."
             return unverified("no_nvml", f"the health of the GPUs of {node.host} could not be read: {why}", hint)
-        if node.facts["gpus"] and job.is_auto_sized and not job.is_for_cpu and runs.setting.device == "cpu":
+        if node.facts["gpus"] and job.is_auto_sized and not job.is_for_cpu and runs.job_env.device == "cpu":
             message = f"{node.host} has {wording.count(len(node.facts['gpus']), 'GPU')}, but the job ran on the CPU"
             hint = "Run `harness doctor` on every node. To test only the CPUs, add --set backend=gloo."
             return unverified("gpus_unused", message, hint)

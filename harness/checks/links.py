@@ -135,7 +135,7 @@ class SlowLink:
 def judge(job: Job, options: LinksOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "a single rank has no link to another rank")
-    backend = runs.setting.backend
+    backend = runs.job_env.backend
     size = int(options.size or _SIZES[backend]) // 8 * 8
     asked = {"bytes": size, "nodes": job.nodes}
     run = runs.get(probe_spec(job, "links", _PROBE, asked | _AT_FIRST, any_algorithm=True))

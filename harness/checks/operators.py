@@ -15,7 +15,7 @@ from harness.scenario.job import Job
 
 
 def trace(job: Job, runs: Runs, step: int, name: str = "operators", swap_hash_seeds: bool = False) -> Run | None:
-    program = training_program(job, runs.setting, steps=step, swap_hash_seeds=swap_hash_seeds)
+    program = training_program(job, runs.job_env, steps=step, swap_hash_seeds=swap_hash_seeds)
     program = program.with_instruments(TraceOperators(step=step), InjectFaults(faults=job.step_faults))
     return try_run(runs, RunSpec(name=name, world_size=job.world_size, program=program, counts_for_liveness=False))
 

@@ -60,7 +60,7 @@ def judge(job: Job, options: PythonOptions, runs: Runs) -> Judgement:
     returned, failures = _reports(run, "returned"), _reports(run, "failed")
     metrics = {rank: seen["metrics"] for rank, seen in returned.items()}
     if failures:
-        findings = _findings(failures, job.world_size, Locator(runs.setting.cwd))
+        findings = _findings(failures, job.world_size, Locator(runs.job_env.cwd))
         return failed(findings, rank_metrics=metrics, cleared_ranks=frozenset(returned))
     require_complete(run)
     if missing := set(range(job.world_size)) - set(returned):

@@ -143,7 +143,7 @@ def _share_a_generator(one: RankEvidence, other: RankEvidence) -> bool:
 
 
 def _same_tensors(job: Job, runs: Runs, one: RankEvidence, other: RankEvidence) -> Finding | None:
-    program = training_program(job, runs.setting, steps=min(3, job.workload.steps)).with_instruments(
+    program = training_program(job, runs.job_env, steps=min(3, job.workload.steps)).with_instruments(
         RecordRandomTensors()
     )
     run = try_run(runs, RunSpec(name="noise", world_size=job.world_size, program=program, counts_for_liveness=False))

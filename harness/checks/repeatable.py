@@ -30,7 +30,7 @@ class RepeatableOptions(Options):
 def judge(job: Job, options: RepeatableOptions, runs: Runs) -> Judgement:
     first = get_training_run(runs, runs.main)
     require_complete(first)
-    program = training_program(job, runs.setting, swap_hash_seeds=True).with_instruments(*_RECORDERS)
+    program = training_program(job, runs.job_env, swap_hash_seeds=True).with_instruments(*_RECORDERS)
     second = runs.get(RunSpec(name="rerun", world_size=job.world_size, program=program))
     if divergence := first_divergence(first, second, to_the_end=second.complete):
         return _explain(job, runs, first, second, divergence)
@@ -75,7 +75,7 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergen
         hint = "Look for unseeded random numbers in the labels, the model or the loss, and for races."
         if warned := _nondeterministic_ops(first):
             hint = f"These ops have no deterministic implementation: {wording.listing(warned)}."
-        elif not unseeded and runs.setting.device == "cuda" and not _setting(one, "deterministic_algorithms"):
+        elif not unseeded and runs.job_env.device == "cuda" and not _setting(one, "deterministic_algorithms"):
             hint = "CUDA kernels may round differently on each run. Add --set determinism=strict."
             return unverified("determinism_off", message, hint, retry=("--set", "determinism=strict"))
     # A library may draw from another generator to no effect, so that alone does not settle the cause.
@@ -141,7 +141,7 @@ def _seeds_nothing(first: Run, second: Run) -> bool:
 def _follows_hash_seed(job: Job, runs: Runs, first: Run, divergence: Divergence) -> bool:
     if job.faults or not isinstance(job.workload, Script):
         return False
-    program = training_program(job, runs.setting, steps=min(job.workload.steps, divergence.step + 2))
+    program = training_program(job, runs.job_env, steps=min(job.workload.steps, divergence.step + 2))
     third = runs.get(
         RunSpec(name="same hash seeds", world_size=job.world_size, program=program, counts_for_liveness=False)
     )

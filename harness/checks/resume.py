@@ -77,7 +77,7 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judgement:
         """The script is told to reach `told` steps, and is stopped after `limit`."""
         args = (*script.args, *_with_save_step([*options.args, *more], script.steps))
         view = None if name == "straight" else "resume"
-        program = training_program(job, runs.setting, replace(script, args=args, steps=told), steps=limit, view=view)
+        program = training_program(job, runs.job_env, replace(script, args=args, steps=told), steps=limit, view=view)
         return RunSpec(name=name, world_size=job.world_size, program=program.with_instruments(*instruments))
 
     half_way, never = script.steps // 2, _OPTIMIZERS * script.steps + 1
@@ -116,7 +116,7 @@ def _with_save_step(args: Sequence[str], steps: int) -> list[str]:
 
 def _ended_by_itself(run: Run, steps: int) -> Run:
     require_training(run)
-    if any(rank.ended and rank.ended.how == "parked" for rank in run.ranks):
+    if any(rank.ended and rank.ended.how == "stopped" for rank in run.ranks):
         raise _does_not_stop(steps)
     return run
 

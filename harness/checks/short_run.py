@@ -38,7 +38,7 @@ class Plan:
         if runs.main.has(RecordEvaluations) and name == NAME:
             kept.append(RecordEvaluations(folder="evaluations-of-short-epochs"))
         steps = self.steps * (job.world_size if world_size == 1 else 1)
-        program = training_program(job, runs.setting, world_size=world_size, steps=steps)
+        program = training_program(job, runs.job_env, world_size=world_size, steps=steps)
         return RunSpec(
             name=name,
             world_size=world_size or job.world_size,
@@ -49,9 +49,9 @@ class Plan:
 
 def plan(job: Job, main: Run, stretch: int = 1) -> Plan | None:
     """None where the main run has shown all that short datasets would. `stretch` makes the epochs longer."""
-    is_parked = any(rank.ended and rank.ended.how == "parked" for rank in main.ranks)
+    is_stopped = any(rank.ended and rank.ended.how == "stopped" for rank in main.ranks)
     is_wanted = job.is_script and not job.faults and getattr(job.checks[ALWAYS], "short_epochs", True)
-    if not (is_wanted and is_parked and main.complete and all(rank.steps and rank.has(Phases) for rank in main.ranks)):
+    if not (is_wanted and is_stopped and main.complete and all(rank.steps and rank.has(Phases) for rank in main.ranks)):
         return None
     seen = [rank[Phases] for rank in main.ranks]
     loaders = [phases.training for phases in seen if phases.training]

@@ -15,7 +15,7 @@ from harness.evidence.instruments import (
     RecordWeights,
 )
 from harness.evidence.run import Run
-from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.evidence.training import Gradients
 from harness.scenario import fill_placeholders
 from harness.scenario.job import BuiltIn, Job, Workload
@@ -28,7 +28,7 @@ _ALWAYS = (RecordWeights(), RecordGradients(), RecordLayout())
 
 
 def training_program(
-    job: Job, setting: Setting, workload: Workload | None = None, world_size: int | None = None, **changes: Any
+    job: Job, job_env: JobEnv, workload: Workload | None = None, world_size: int | None = None, **changes: Any
 ) -> Training:
     """The job's workload, or another, as a program. A world size of 1 gives the unsplit reference."""
     workload, world_size = workload or job.workload, world_size or job.world_size
@@ -38,7 +38,7 @@ def training_program(
         options = {"steps": workload.steps, "global-batch": workload.global_batch, "seed": job.seed}
         options |= {"model-parallel-size": parts}
         args += [f"--{name}={value}" for name, value in options.items()]
-        args += [f"--backend={setting.backend}", f"--device={setting.device}"]
+        args += [f"--backend={job_env.backend}", f"--device={job_env.device}"]
         shares = shapes.data_parallel_size(workload.strategy, world_size, parts)
         program = Training(
             module="harness.workloads.train",
@@ -67,13 +67,13 @@ def training_program(
     return program.model_copy(update=changes).with_instruments(*_ALWAYS)
 
 
-def main_spec(job: Job, setting: Setting, recorders: Iterable[Recorder]) -> RunSpec:
+def main_spec(job: Job, job_env: JobEnv, recorders: Iterable[Recorder]) -> RunSpec:
     faults = [InjectFaults(faults=job.step_faults)] if job.step_faults else []
-    recorders = [*recorders, *[RecordPortableDigests()] * (setting.device == "cuda")]
+    recorders = [*recorders, *[RecordPortableDigests()] * (job_env.device == "cuda")]
     return RunSpec(
         name=MAIN,
         world_size=job.world_size,
-        program=training_program(job, setting).with_instruments(*recorders, *faults),
+        program=training_program(job, job_env).with_instruments(*recorders, *faults),
     )
 
 

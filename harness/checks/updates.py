@@ -113,7 +113,7 @@ def _cleared_unused(job: Job, runs: Runs, run: Run) -> list[Finding]:
         return []
     cleared = step[Updates].cleared
     poison = PoisonBackward(step=step.number, passes=list(cleared))
-    program = training_program(job, runs.setting, steps=step.number + 1).with_instruments(poison)
+    program = training_program(job, runs.job_env, steps=step.number + 1).with_instruments(poison)
     spec = RunSpec(name="unused gradients", world_size=job.world_size, program=program, counts_for_liveness=False)
     poisoned = try_run(runs, spec)
     taken = poisoned.ranks[rank.rank].steps[step.number - 1 :] if poisoned else []

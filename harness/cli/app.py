@@ -3,15 +3,17 @@
 import os
 from collections.abc import Sequence
 from enum import Enum
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from harness.cli.streams import show
 from harness.errors import UsageError
+
+if TYPE_CHECKING:
+    from harness.scenario.job import Job
 
 app = typer.Typer(
     add_completion=False,
@@ -182,24 +184,27 @@ def run(
 
     The word `run` may be left out, as in `harness scenario.yaml`.
     """
-    from harness.checks import CATALOG
     from harness.cli.running import check_names, execute
-    from harness.scenario import load_jobs
 
     if watch and "-" in scenarios:
         raise UsageError("--watch cannot read standard input a second time; save the scenario as a file")
-    load = partial(
-        load_jobs,
-        scenarios,
-        CATALOG,
-        overrides=overrides or (),
-        flags={"cuda_on_cpu": cuda_on_cpu.value if cuda_on_cpu else None, "duration": duration},
-        only=jobs or (),
-        checks=check_names(checks),
-        strict=strict,
-        accept=accept or (),
-    )
-    raise typer.Exit(execute(load, out, launcher.value, baseline, watch))
+
+    def load() -> "Sequence[Job]":
+        from harness.checks import CATALOG
+        from harness.scenario import load_jobs
+
+        return load_jobs(
+            scenarios,
+            CATALOG,
+            overrides=overrides or (),
+            flags={"cuda_on_cpu": cuda_on_cpu.value if cuda_on_cpu else None, "duration": duration},
+            only=jobs or (),
+            checks=check_names(checks),
+            strict=strict,
+            accept=accept or (),
+        )
+
+    raise typer.Exit(execute(load, out, launcher.value, baseline, watch, early_servers=1))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -253,30 +258,32 @@ def check(
     By default it checks that all ranks keep the same weights, that a second run repeats the first, that the ranks
     compute what one process computes, and more. `harness init SCRIPT` writes a file that names every default check.
     """
-    from harness.checks import CATALOG
     from harness.cli.running import check_names, execute
-    from harness.scenario import script_job
 
-    load = partial(
-        script_job,
-        script,
-        args or (),
-        CATALOG,
-        world_size=world_size,
-        checks=check_names(checks),
-        steps=steps,
-        global_batch=global_batch,
-        timeout=timeout,
-        overrides=overrides or (),
-        only=jobs or (),
-        strict=strict,
-        accept=accept or (),
-        is_module=is_module,
-        cuda_on_cpu=cuda_on_cpu.value if cuda_on_cpu else None,
-        backend=backend.value if backend else None,
-        duration=duration,
-    )
-    raise typer.Exit(execute(load, out, LauncherName.local.value, baseline, watch))
+    def load() -> "Sequence[Job]":
+        from harness.checks import CATALOG
+        from harness.scenario import script_job
+
+        return script_job(
+            script,
+            args or (),
+            CATALOG,
+            world_size=world_size,
+            checks=check_names(checks),
+            steps=steps,
+            global_batch=global_batch,
+            timeout=timeout,
+            overrides=overrides or (),
+            only=jobs or (),
+            strict=strict,
+            accept=accept or (),
+            is_module=is_module,
+            cuda_on_cpu=cuda_on_cpu.value if cuda_on_cpu else None,
+            backend=backend.value if backend else None,
+            duration=duration,
+        )
+
+    raise typer.Exit(execute(load, out, LauncherName.local.value, baseline, watch, early_servers=2))
 
 
 @app.command("list")

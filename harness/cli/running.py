@@ -1,19 +1,27 @@
-"""What `run`, `check` and `report` do once their arguments are read."""
+"""What `run`, `check` and `report` do once their arguments are read.
+
+Slow imports stand inside the functions, so that the fork servers can start first.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.cli.streams import show
 from harness.errors import UsageError
-from harness.launch.cluster.place import Place, find_place
-from harness.launch.fleet import Launcher
-from harness.results.verdict import Summary
-from harness.scenario import with_run_options
-from harness.scenario.checklist import split_names
-from harness.scenario.job import Job
+from harness.launch.cluster.cluster_env import ClusterEnv, find_cluster
+
+if TYPE_CHECKING:
+    from harness.launch.node_group import Launcher
+    from harness.results.verdict import Summary
+    from harness.scenario.job import Job
 
 
 def check_names(options: Sequence[str] | None) -> list[str]:
+    from harness.scenario.checklist import split_names
+
     names = split_names(options or ())
     if options and not names:
         raise UsageError("--checks: expected names such as replicas,parity, got none")
@@ -21,24 +29,32 @@ def check_names(options: Sequence[str] | None) -> list[str]:
 
 
 def execute(
-    load: Callable[[], Sequence[Job]], out: Path | None, launcher: str, baseline: Path | None, watch: bool
+    load: Callable[[], Sequence[Job]],
+    out: Path | None,
+    launcher: str,
+    baseline: Path | None,
+    watch: bool,
+    early_servers: int,
 ) -> int:
+    """A script's ranks need two fork servers, and all others one."""
     from harness.launch import open_launcher
 
     def load_with_options() -> Sequence[Job]:
+        from harness.scenario import with_run_options
+
         return with_run_options(load(), launcher, baseline)
 
+    cluster = find_cluster()
     if watch:
         from harness.cli import watching
 
-        if find_place():
+        if cluster:
             raise UsageError("--watch is for one machine, but torchrun or srun has started several nodes; leave it out")
         return watching.watch(load_with_options, out, launcher, baseline)
-    jobs = load_with_options()
-    if place := find_place():
-        return _execute_on_cluster(jobs, place, out, launcher, baseline)
-    with open_launcher(launcher) as opened:
-        return run_and_present(jobs, out, opened, baseline)
+    if cluster:
+        return _execute_on_cluster(load_with_options(), cluster, out, launcher, baseline)
+    with open_launcher(launcher, early_servers) as opened:
+        return run_and_present(load_with_options(), out, opened, baseline)
 
 
 def run_and_present(jobs: Sequence[Job], out: Path | None, launcher: Launcher, baseline: Path | None) -> int:
@@ -51,7 +67,7 @@ def run_and_present(jobs: Sequence[Job], out: Path | None, launcher: Launcher, b
 
 
 def _execute_on_cluster(
-    jobs: Sequence[Job], place: Place, out: Path | None, launcher: str, baseline: Path | None
+    jobs: Sequence[Job], cluster: ClusterEnv, out: Path | None, launcher: str, baseline: Path | None
 ) -> int:
     from harness.report.terminal import live_progress
     from harness.runner.cluster import run_on_cluster
@@ -59,12 +75,12 @@ def _execute_on_cluster(
     if launcher != "local":
         raise UsageError(f"torchrun or srun has started the nodes already; leave out --launcher {launcher}")
     with live_progress() as progress:
-        summary, folder = run_on_cluster(jobs, place, out=out, baseline=baseline, progress=progress)
+        summary, folder = run_on_cluster(jobs, cluster, out=out, baseline=baseline, progress=progress)
     # Slurm merges the output of all nodes, so the others speak only when node 0 cannot.
-    if place.node == 0 or not summary.started:
+    if cluster.node == 0 or not summary.started:
         return present(summary, folder)
     status = "idle, so not tested" if summary.status == "skip" else summary.status
-    show(f"node {place.node}: {status}, exit code {summary.exit_code}; its own results are in {folder}")
+    show(f"node {cluster.node}: {status}, exit code {summary.exit_code}; its own results are in {folder}")
     return summary.exit_code
 
 

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from harness.evidence.position import Locator
 from harness.evidence.record import Record
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import JobEnv, RunSpec
 
 Protection = Literal["overlay", "landlock", "none"]
 PROTECTIONS: tuple[str, ...] = get_args(Protection)  # the best first
@@ -55,15 +55,17 @@ class ImportPlan(Record):
 
 class Assignment(Record):
     spec: RunSpec
-    setting: Setting
+    job_env: JobEnv
     rank: int
     node: int
     variables: dict[str, str]
     scratch: str  # the job's, on this node
     view: View | None = None
     dump_file: str  # for faulthandler
-    lines: int = 0  # descriptors for a script that starts its own ranks: this rank's, and on rank 0 all the parent's
+    parent_pipes: int = (
+        0  # descriptors for a script that starts its own ranks: this rank's, and on rank 0 all the parent's
+    )
 
     @property
     def locator(self) -> Locator:
-        return Locator(self.setting.cwd, self.view.root if self.view else None)
+        return Locator(self.job_env.cwd, self.view.root if self.view else None)

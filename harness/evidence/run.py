@@ -82,10 +82,10 @@ class Snapshot(Record):
 
 
 class Ended(Record):
-    """The rank's last word."""
+    """The rank's final event."""
 
     kind: Literal["ended"] = "ended"
-    how: Literal["finished", "parked", "raised", "exited", "unable"]
+    how: Literal["finished", "stopped", "raised", "exited", "unable"]
     message: str = ""
     reason: str | None = None  # for 'unable': the harness cannot do its part here
     hint: str | None = None
@@ -162,14 +162,14 @@ class RankEvidence:
         """It reached the end of its program, or the step limit."""
         if self.ended is None:
             return self.exited is not None and self.exited.code == 0  # through os._exit
-        return self.ended.how in ("finished", "parked")
+        return self.ended.how in ("finished", "stopped")
 
     @property
     def gone(self) -> bool:
         return self.ended is not None or self.exited is not None
 
 
-# complete: every rank is done, or waits only for ranks that are parked at the step limit.
+# complete: every rank is done, or waits only for ranks that are stopped at the step limit.
 Outcome = Literal["complete", "crashed", "deadlocked", "timed_out", "node_lost"]
 
 

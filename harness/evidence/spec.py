@@ -8,7 +8,7 @@ from harness.evidence.instruments import Fault, Instrument, Recorder
 from harness.evidence.record import ByKind, Record, by_kind
 
 
-class Determinism(Record):
+class DeterminismSpec(Record):
     mode: Literal["strict", "warn", "off", "fast"] = "strict"
     cublas_workspace: str = ":4096:8"
     launch_blocking: bool = False
@@ -39,7 +39,7 @@ class Training(Record):
     script: str | None = None
     module: str | None = None
     args: list[str] = []  # `{checkpoint}` stands for a path in the view's scratch space
-    steps: int  # park after this many
+    steps: int  # the harness stops the ranks after this many
     is_user_script: bool = True  # it gets a view of the folder and mixed hash seeds
     preseed: bool = False
     model_group_size: int = 1  # this many ranks in a row share their samples
@@ -79,13 +79,13 @@ class RunSpec(Record):
         return isinstance(self.program, Training) and kind.__name__ in self.program.instruments
 
 
-class Setting(Record):
+class JobEnv(Record):
     """What all runs of a job have in common."""
 
     backend: Literal["gloo", "nccl"]
     device: Literal["cpu", "cuda"]
     seed: int
-    determinism: Determinism
+    determinism: DeterminismSpec
     timeout: float
     folder: str
     cwd: str = "/"  # the user's; locations below it are written relative to it

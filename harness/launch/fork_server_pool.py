@@ -1,18 +1,23 @@
 """Keeps a machine's fork servers warm: one for each environment and hash seed, and their forks with more imports."""
 
+from __future__ import annotations
+
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.errors import HarnessError
-from harness.evidence.assignment import ImportPlan
-from harness.evidence.spec import Setting
-from harness.launch import variables
 from harness.launch.fork_server import ForkServer, FreshForkServer, ImportRefused
 from harness.sandbox.folders import remove_tree
 
+if TYPE_CHECKING:  # `start_early` comes before pydantic's import
+    from harness.evidence.assignment import ImportPlan
+    from harness.evidence.spec import JobEnv
+
+_HASH_SEEDS = ("1", "2")
 _MOST_ENVIRONMENTS = 4
 _MOST_FORKED_SERVERS = 4  # for each of them
 
@@ -40,16 +45,21 @@ class ForkServerPool:
         except OSError as error:
             raise HarnessError(f"cannot make scratch space: {error}. Point TMPDIR at a writable folder.") from error
         self._families: dict[tuple[object, ...], _Family] = {}  # least recently used first
+        self._early: dict[str, _Family] = {}  # by hash seed; no job has asked for these yet
 
-    def get(self, setting: Setting, index: int) -> ForkServer:
+    def start_early(self, count: int) -> None:
+        """For jobs without `env`, so that torch is imported while the harness still reads the scenario."""
+        self._early = {hash_seed: self._start({}, hash_seed, None) for hash_seed in set(_hash_seeds({})[:count])}
+
+    def get(self, job_env: JobEnv, index: int) -> ForkServer:
         """It may still be importing torch."""
-        return self._family(setting, index).fresh
+        return self._family(job_env, index).fresh
 
     def with_imports(
-        self, setting: Setting, indices: Sequence[int], plan: ImportPlan, on_refusal: Callable[[str], None]
+        self, job_env: JobEnv, indices: Sequence[int], plan: ImportPlan, on_refusal: Callable[[str], None]
     ) -> dict[int, ForkServer]:
         """A ready server for each index, which has run as many of the plan's statements as it safely can."""
-        families = {index: self._family(setting, index) for index in indices}
+        families = {index: self._family(job_env, index) for index in indices}
         while (plan := _without_refused(plan, list(families.values()))).statements:
             servers = {index: self._fork_with(family, index, plan) for index, family in families.items()}
             refusals = [refusal for server in servers.values() if (refusal := _wait_for_imports(server))]
@@ -74,6 +84,7 @@ class ForkServerPool:
                     server.close()
 
     def close_servers(self) -> None:
+        self._close_early_servers()
         while self._families:
             self._families.popitem()[1].close()
 
@@ -81,18 +92,33 @@ class ForkServerPool:
         self.close_servers()
         remove_tree(self.scratch)
 
-    def _family(self, setting: Setting, index: int) -> _Family:
-        hash_seed = variables.hash_seeds(setting)[index]
-        cwd = _working_folder(setting)
-        key = (hash_seed, cwd, *sorted(setting.env.items()))
-        family = self._families.pop(key, None)
+    def _family(self, job_env: JobEnv, index: int) -> _Family:
+        hash_seed = _hash_seeds(job_env.env)[index]
+        cwd = _working_folder(job_env)
+        key = (hash_seed, cwd, *sorted(job_env.env.items()))
+        if job_env.env:
+            self._close_early_servers()
+        family = self._families.pop(key, None) or self._early.pop(hash_seed, None)
         if family is None or not family.fresh.alive:
-            environment = variables.fork_server_variables(setting.env, hash_seed, self.scratch)
-            family = _Family(FreshForkServer(environment, cwd, self.scratch))
+            family = self._start(job_env.env, hash_seed, cwd)
         self._families[key] = family
         if len(self._families) > _MOST_ENVIRONMENTS:
             self._families.pop(next(iter(self._families))).close()
         return family
+
+    def _start(self, env: Mapping[str, str], hash_seed: str, cwd: str | None) -> _Family:
+        """These variables are read when Python starts or torch is imported."""
+        defaults = {
+            "OMP_NUM_THREADS": "1",
+            "TORCH_FR_BUFFER_SIZE": "2000",  # torch 2.9's flight recorder is off without it
+            "TORCHINDUCTOR_CACHE_DIR": str(self.scratch / "inductor"),  # or it stays behind in the temporary folder
+        }
+        variables = {**defaults, **os.environ, **env, "PYTHONHASHSEED": hash_seed}
+        return _Family(FreshForkServer(variables, cwd, self.scratch))
+
+    def _close_early_servers(self) -> None:
+        while self._early:
+            self._early.popitem()[1].close()
 
     def _fork_with(self, family: _Family, index: int, plan: ImportPlan) -> ForkServer:
         server = family.with_imports.pop((index, _key(plan)), None)
@@ -105,9 +131,14 @@ class ForkServerPool:
         return server
 
 
-def _working_folder(setting: Setting) -> str | None:
+def _hash_seeds(env: Mapping[str, str]) -> tuple[str, str]:
+    pinned = env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
+    return (pinned, pinned) if pinned.isdigit() else _HASH_SEEDS
+
+
+def _working_folder(job_env: JobEnv) -> str | None:
     """Relative paths in the scenario's `env` are relative to the scenario."""
-    return setting.folder if setting.env and os.path.isdir(setting.folder) else None
+    return job_env.folder if job_env.env and os.path.isdir(job_env.folder) else None
 
 
 def _key(plan: ImportPlan) -> _PlanKey:

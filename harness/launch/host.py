@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 from harness.errors import Unverified, UsageError
 from harness.evidence.assignment import Assignment, ImportPlan
 from harness.evidence.instruments import RecordForReplay
-from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.launch import variables
-from harness.launch.fleet import Hardware, Message, node_of, ranks_per_node
 from harness.launch.fork_server import ForkServer
 from harness.launch.fork_server_pool import ForkServerPool
+from harness.launch.node_group import Hardware, Message, node_of, ranks_per_node
 from harness.launch.rank_pipes import RankPipes
 from harness.launch.script_imports import leading_imports
 from harness.launch.views import Views
@@ -45,31 +45,31 @@ class Host:
         """Readable when `poll` has something to do."""
         return self._selector.fileno()
 
-    def warm(self, spec: RunSpec, setting: Setting) -> None:
+    def warm(self, spec: RunSpec, job_env: JobEnv) -> None:
         """Starts the fork servers that this run will need, without waiting for them."""
         for rank in range(min(spec.world_size, 2)):
-            self.pool.get(setting, variables.server_index(spec, rank))
+            self.pool.get(job_env, variables.server_index(spec, rank))
 
-    def prepare(self, spec: RunSpec, setting: Setting, ranks: Sequence[int]) -> None:
+    def prepare(self, spec: RunSpec, job_env: JobEnv, ranks: Sequence[int]) -> None:
         """Waits until these ranks' fork servers have imported torch, and what they can of the script's packages."""
         _require_descriptors(spec.world_size)
         indices = [variables.server_index(spec, rank) for rank in ranks[:2]]
-        self._prepared = self.pool.with_imports(setting, indices, _import_plan(spec, setting), self._notes.append)
+        self._prepared = self.pool.with_imports(job_env, indices, _import_plan(spec, job_env), self._notes.append)
 
-    def hardware(self, setting: Setting, for_script: bool = False) -> Hardware:
+    def hardware(self, job_env: JobEnv, for_script: bool = False) -> Hardware:
         """Asked once of each fork server. A script needs two of those, which had better start side by side."""
-        server, *_ = [self.pool.get(setting, index) for index in range(1 + for_script)]
+        server, *_ = [self.pool.get(job_env, index) for index in range(1 + for_script)]
         if server not in self._hardware:
-            self._hardware[server] = self._ask_for_hardware(server, setting)
+            self._hardware[server] = self._ask_for_hardware(server, job_env)
         return self._hardware[server]
 
-    def _ask_for_hardware(self, server: ForkServer, setting: Setting) -> Hardware:
+    def _ask_for_hardware(self, server: ForkServer, job_env: JobEnv) -> Hardware:
         reader, writer = Pipe(duplex=False)
         with reader:
             with writer:
-                self._use(server).fork("hardware", None, "", [writer.fileno()], setting.start)
+                self._use(server).fork("hardware", None, "", [writer.fileno()], job_env.start)
             try:
-                if reader.poll(max(setting.timeout, _START_CUDA_SECONDS)):
+                if reader.poll(max(job_env.timeout, _START_CUDA_SECONDS)):
                     return Hardware.model_validate_json(reader.recv_bytes())
             except EOFError:
                 pass
@@ -77,34 +77,34 @@ class Host:
                 self.stop()
         raise Unverified("no_gpu", "asking torch for the GPUs crashed or hung", "Run `harness doctor`.")
 
-    def open_store(self, setting: Setting, interface: str) -> int:
+    def open_store(self, job_env: JobEnv, interface: str) -> int:
         """A fresh store for one run, and its port. TCPStore would listen everywhere, so it is handed a socket."""
         family = socket.AF_INET6 if ":" in interface else socket.AF_INET
         with socket.create_server((interface, 0), family=family, backlog=socket.SOMAXCONN) as listener:
-            self._use(next(iter(self._prepared.values()))).fork("store", None, "", [listener.fileno()], setting.start)
+            self._use(next(iter(self._prepared.values()))).fork("store", None, "", [listener.fileno()], job_env.start)
             return int(listener.getsockname()[1])
 
-    def start(self, spec: RunSpec, setting: Setting, ranks: Iterable[int], address: str, port: int) -> None:
+    def start(self, spec: RunSpec, job_env: JobEnv, ranks: Iterable[int], address: str, port: int) -> None:
         self._clear_recording(spec)
-        placed = {rank: node_of(rank, spec, setting) for rank in ranks}
+        placed = {rank: node_of(rank, spec, job_env) for rank in ranks}
         several_nodes = len(set(placed.values())) > 1
-        lines = _lines_to_parent(spec)
+        parent_pipes = _pipes_to_parent(spec)
         for rank, node in placed.items():
-            rank_variables = variables.rank_variables(spec, setting, rank, address, port)
-            if several_nodes and setting.backend == "nccl":
-                gpus = variables.gpus_of_local_node(setting, node, ranks_per_node(spec, setting))
+            rank_variables = variables.rank_variables(spec, job_env, rank, address, port)
+            if several_nodes and job_env.backend == "nccl":
+                gpus = variables.gpus_of_local_node(job_env, node, ranks_per_node(spec, job_env))
                 rank_variables["CUDA_VISIBLE_DEVICES"] = gpus
-            opened = self._views.get(spec, setting, rank)
+            opened = self._views.get(spec, job_env, rank)
             assignment = Assignment(
                 spec=spec,
-                setting=setting,
+                job_env=job_env,
                 rank=rank,
                 node=node,
                 variables=rank_variables,
                 scratch=str(self.scratch),
                 view=opened.view if opened else None,
                 dump_file=str(self.scratch / f"dump-{self._label}{rank}.txt"),
-                lines=len(lines.get(rank, ())),
+                parent_pipes=len(parent_pipes.get(rank, ())),
             )
             pipes = self._pipes[rank] = RankPipes(assignment)
             for descriptor in pipes.open:
@@ -112,10 +112,10 @@ class Host:
             while self._notes:
                 pipes.write_output(self._notes.pop(0))
             server = self._use(self._prepared[variables.server_index(spec, rank)])
-            descriptors = [*pipes.their_ends, *(opened.namespaces if opened else ()), *lines.get(rank, ())]
-            server.fork("rank", rank, assignment.model_dump_json(), descriptors, setting.start)
+            descriptors = [*pipes.their_ends, *(opened.namespaces if opened else ()), *parent_pipes.get(rank, ())]
+            server.fork("rank", rank, assignment.model_dump_json(), descriptors, job_env.start)
             pipes.close_their_ends()
-            for descriptor in lines.get(rank, ()):
+            for descriptor in parent_pipes.get(rank, ()):
                 os.close(descriptor)
 
     def poll(self, timeout: float) -> list[Message]:
@@ -188,12 +188,12 @@ class SideHost(Host):
 
     _numbers = itertools.count()
 
-    def __init__(self, parent: Host, spec: RunSpec, setting: Setting) -> None:
+    def __init__(self, parent: Host, spec: RunSpec, job_env: JobEnv) -> None:
         super().__init__(parent.pool, f"s{next(self._numbers)}-")
-        super().prepare(spec, setting, range(spec.world_size))
+        super().prepare(spec, job_env, range(spec.world_size))
         self._prepared = {index: server.fork_server() for index, server in self._prepared.items()}
 
-    def prepare(self, spec: RunSpec, setting: Setting, ranks: Sequence[int]) -> None:
+    def prepare(self, spec: RunSpec, job_env: JobEnv, ranks: Sequence[int]) -> None:
         """Done already, in the thread that owns the pool."""
 
     def close(self) -> None:
@@ -203,25 +203,25 @@ class SideHost(Host):
         self._views.end_job()
 
 
-def _import_plan(spec: RunSpec, setting: Setting) -> ImportPlan:
+def _import_plan(spec: RunSpec, job_env: JobEnv) -> ImportPlan:
     program = spec.program
-    choice = setting.env.get("HARNESS_SHARE_IMPORTS") or os.environ.get("HARNESS_SHARE_IMPORTS") or "on"
+    choice = job_env.env.get("HARNESS_SHARE_IMPORTS") or os.environ.get("HARNESS_SHARE_IMPORTS") or "on"
     if choice not in ("on", "off"):
         raise UsageError(f"HARNESS_SHARE_IMPORTS is {choice!r}; use on or off")
     plan = ImportPlan(
         statements=[],
-        variables=variables.rank_variables(spec, setting, 0, "127.0.0.1", 0),
-        on_cpu=setting.device == "cpu",
+        variables=variables.rank_variables(spec, job_env, 0, "127.0.0.1", 0),
+        on_cpu=job_env.device == "cpu",
     )
-    is_forked = setting.start != "spawn" and sys.platform == "linux"
+    is_forked = job_env.start != "spawn" and sys.platform == "linux"
     if choice == "on" and is_forked and isinstance(program, Training) and program.is_user_script:
-        plan.statements = leading_imports(program, setting)
+        plan.statements = leading_imports(program, job_env)
         return plan.first(program.shareable_imports)
     return plan
 
 
-def _lines_to_parent(spec: RunSpec) -> dict[int, list[int]]:
-    """Each rank's end of its line. Rank 0 forks the parent, so it gets the other ends too."""
+def _pipes_to_parent(spec: RunSpec) -> dict[int, list[int]]:
+    """Each rank's end of its pipe. Rank 0 forks the parent, so it gets the other ends too."""
     pairs = [[end.detach() for end in socket.socketpair()] for _ in range(spec.world_size * spec.has_parent)]
     return {rank: [own, *(other for _, other in pairs if not rank)] for rank, (own, _) in enumerate(pairs)}
 

@@ -5,32 +5,33 @@ from contextlib import closing, contextmanager
 
 from harness.errors import Unverified
 from harness.evidence.instruments import NODE_FAULTS, Fault
-from harness.evidence.spec import RunSpec, Setting
-from harness.launch.fleet import Fleet, Hardware, Message
+from harness.evidence.spec import JobEnv, RunSpec
+from harness.launch.fork_server_pool import ForkServerPool
 from harness.launch.host import Host, SideHost
+from harness.launch.node_group import Hardware, Message, NodeGroup
 from harness.scenario.job import Job
 
 
 class LocalLauncher:
     """Its fork servers stay warm from job to job."""
 
-    def __init__(self) -> None:
-        self._host = Host()
+    def __init__(self, pool: ForkServerPool | None = None) -> None:
+        self._host = Host(pool)
 
     @contextmanager
-    def fleet(self, job: Job) -> Iterator[Fleet]:
+    def node_group(self, job: Job) -> Iterator[NodeGroup]:
         refuse_container_job(job)
         try:
-            yield _LocalFleet(self._host, job.is_script)
+            yield _LocalNodeGroup(self._host, job.is_script)
         finally:
             self._host.end_job()
 
-    def gpus_of_nodes(self, job: Job, setting: Setting) -> list[int]:
-        return [self._host.hardware(setting, job.is_script).gpus // job.nodes] * job.nodes
+    def gpus_of_nodes(self, job: Job, job_env: JobEnv) -> list[int]:
+        return [self._host.hardware(job_env, job.is_script).gpus // job.nodes] * job.nodes
 
-    def warm(self, spec: RunSpec, setting: Setting) -> None:
+    def warm(self, spec: RunSpec, job_env: JobEnv) -> None:
         """Starts the fork servers that this run will need, without waiting for them."""
-        self._host.warm(spec, setting)
+        self._host.warm(spec, job_env)
 
     def drop_outdated_servers(self) -> None:
         self._host.pool.drop_outdated()
@@ -46,25 +47,25 @@ def refuse_container_job(job: Job) -> None:
         raise Unverified("needs_docker", message, "Add --launcher docker.", retry=("--launcher", "docker"))
 
 
-class _LocalFleet:
+class _LocalNodeGroup:
     shares_files = True
 
     def __init__(self, host: Host, is_script: bool) -> None:
         self._host, self._is_script = host, is_script
         self.idle_nodes: Mapping[int, str] = {}
 
-    def hardware(self, setting: Setting) -> list[Hardware]:
-        return [self._host.hardware(setting, self._is_script).model_copy(update={"nodes": setting.nodes})]
+    def hardware(self, job_env: JobEnv) -> list[Hardware]:
+        return [self._host.hardware(job_env, self._is_script).model_copy(update={"nodes": job_env.nodes})]
 
-    def start(self, spec: RunSpec, setting: Setting) -> None:
-        self._host.prepare(spec, setting, range(spec.world_size))
-        port = self._host.open_store(setting, "127.0.0.1")
-        self._host.start(spec, setting, range(spec.world_size), "127.0.0.1", port)
+    def start(self, spec: RunSpec, job_env: JobEnv) -> None:
+        self._host.prepare(spec, job_env, range(spec.world_size))
+        port = self._host.open_store(job_env, "127.0.0.1")
+        self._host.start(spec, job_env, range(spec.world_size), "127.0.0.1", port)
 
     @contextmanager
-    def side_fleet(self, spec: RunSpec, setting: Setting) -> Iterator[Fleet]:
-        with closing(SideHost(self._host, spec, setting)) as host:
-            yield _LocalFleet(host, self._is_script)
+    def side_group(self, spec: RunSpec, job_env: JobEnv) -> Iterator[NodeGroup]:
+        with closing(SideHost(self._host, spec, job_env)) as host:
+            yield _LocalNodeGroup(host, self._is_script)
 
     def poll(self, timeout: float) -> list[Message]:
         return self._host.poll(timeout)
@@ -82,7 +83,7 @@ class _LocalFleet:
         return {0: self._host.trouble} if self._host.trouble else {}
 
     def inject(self, fault: Fault) -> None:
-        raise AssertionError("jobs with node faults get no local fleet")
+        raise AssertionError("jobs with node faults get no local node group")
 
     def share(self, folder: str, with_all: bool) -> None:
         """Local nodes have one scratch space."""

@@ -9,7 +9,7 @@ _SEARCHED, _LONGEST_LINE = 1 << 16, 500
 _BACKTRACE = re.compile(r"frame #\d+: |Exception raised from ")
 
 
-class Output:
+class OutputBuffer:
     def __init__(self) -> None:
         self._length = 0
         self._tail = bytearray()

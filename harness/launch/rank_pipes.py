@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from harness.evidence.assignment import Assignment
 from harness.evidence.run import Event, Exited
-from harness.launch.fleet import Message
-from harness.launch.output import Output
+from harness.launch.node_group import Message
+from harness.launch.output import OutputBuffer
 
 _CHUNK = 1 << 16
 _MAX_DRAINED_CHUNKS = 256  # a process that escaped may never stop printing
@@ -31,7 +31,7 @@ class RankPipes:
         self.their_ends = [theirs.detach(), their_output]
         self.open = {self.events, self.output}
         self._partial = bytearray()
-        self._kept = Output()
+        self._kept = OutputBuffer()
         for descriptor in self.open:
             os.set_blocking(descriptor, False)
 

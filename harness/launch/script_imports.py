@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from harness.evidence.position import is_library
-from harness.evidence.spec import Setting, Training
+from harness.evidence.spec import JobEnv, Training
 
 # A fork server has these already, or they load in no time.
 _NOT_WORTH_SHARING = {"torch", "numpy", "harness", *sys.stdlib_module_names}
@@ -21,11 +21,11 @@ class _WorkBegins(Exception):
     """What the script does from here on may change how a package imports."""
 
 
-def leading_imports(program: Training, setting: Setting) -> list[str]:
+def leading_imports(program: Training, job_env: JobEnv) -> list[str]:
     """Python statements, in the script's order. Constant assignments to os.environ stand among them."""
-    folder = os.path.dirname(os.path.realpath(program.script)) if program.script else setting.folder
-    python_path = setting.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
-    reader = _Reader([folder, *(os.path.join(setting.folder, path) for path in python_path if path)])
+    folder = os.path.dirname(os.path.realpath(program.script)) if program.script else job_env.folder
+    python_path = job_env.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+    reader = _Reader([folder, *(os.path.join(job_env.folder, path) for path in python_path if path)])
     try:
         if program.script:
             reader.read_file(program.script, package="", is_main=True)

@@ -43,7 +43,7 @@ def can_still_match(ranks: Sequence[RankEvidence], on_gpus: bool = False) -> boo
     return bool(senders and receivers and len(senders | receivers) > 1)
 
 
-def left_behind(parked: Sequence[RankEvidence], waiting: Sequence[RankEvidence]) -> bool:
+def left_behind(stopped: Sequence[RankEvidence], waiting: Sequence[RankEvidence]) -> bool:
     """Whether a rank waits inside its model for others that have trained on for steps without it."""
 
     def passes(rank: RankEvidence) -> list[int]:
@@ -54,7 +54,7 @@ def left_behind(parked: Sequence[RankEvidence], waiting: Sequence[RankEvidence])
         and rank.snapshot.position.activity in ("forward", "backward", "DistributedDataParallel's set-up")
         and sum(passes(rank)) + rank.overview.passes_since_step + 2 * max(passes(other), default=0) < sum(passes(other))
         for rank in waiting
-        for other in parked
+        for other in stopped
     )
 
 

@@ -23,10 +23,10 @@ from harness.evidence.run import (
     ThreadRaised,
     WroteOutside,
 )
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import JobEnv, RunSpec
 from harness.evidence.training import CollectiveCall, Overview, Step
 from harness.launch import stall
-from harness.launch.fleet import Fleet, Message, node_of
+from harness.launch.node_group import Message, NodeGroup, node_of
 
 _INSPECT_EVERY = 0.5  # seconds of quiet
 _BLOCKED_SNAPSHOTS = 4  # in a row on every rank, before a deadlock is called
@@ -38,37 +38,37 @@ _START_SECONDS = 300  # a spawned rank imports torch before its clock starts
 class Supervisor:
     def __init__(
         self,
-        fleet: Fleet,
+        node_group: NodeGroup,
         spec: RunSpec,
-        setting: Setting,
+        job_env: JobEnv,
         on_output: Callable[[int, bytes], None],
         on_event: Callable[[Event], None] = lambda event: None,
     ) -> None:
-        self._fleet, self._setting = fleet, setting
+        self._node_group, self._job_env = node_group, job_env
         self._on_output, self._on_event = on_output, on_event
-        ranks = [RankEvidence(rank, node_of(rank, spec, setting)) for rank in range(spec.world_size)]
-        self._run = Run(spec, ranks, timeout=setting.timeout)
+        ranks = [RankEvidence(rank, node_of(rank, spec, job_env)) for rank in range(spec.world_size)]
+        self._run = Run(spec, ranks, timeout=job_env.timeout)
         self._blocked = [0] * spec.world_size
-        self._on_gpus = setting.device == "cuda"
-        patience = min(_BLOCKED_SECONDS_ON_GPUS, setting.timeout / 2) * self._on_gpus
+        self._on_gpus = job_env.device == "cuda"
+        patience = min(_BLOCKED_SECONDS_ON_GPUS, job_env.timeout / 2) * self._on_gpus
         self._blocked_snapshots = max(_BLOCKED_SNAPSHOTS, patience / _INSPECT_EVERY)
         self._answered_at = [0.0] * spec.world_size
         self._progress_at = self._inspected_at = 0.0
 
     def run(self, cancelled: threading.Event | None = None) -> Run:
         try:
-            self._fleet.start(self._run.spec, self._setting)
+            self._node_group.start(self._run.spec, self._job_env)
             self._progress_at = time.monotonic()
             while (outcome := self._outcome()) is None:
                 if cancelled and cancelled.is_set():
                     raise CancelledError
-                self._take(self._fleet.poll(0.1))
+                self._take(self._node_group.poll(0.1))
                 self._inspect_if_quiet()
             self._run.outcome = outcome
             if outcome != "complete":
-                self._hear_last_words()
+                self._read_final_events()
         finally:
-            self._take(self._fleet.stop())
+            self._take(self._node_group.stop())
         return self._run
 
     def _outcome(self) -> Outcome | None:
@@ -77,37 +77,39 @@ class Supervisor:
             return "crashed"
         if all(_is_over(rank) for rank in ranks):
             return "complete"
-        if self._fleet.lost_nodes():
+        if self._node_group.lost_nodes():
             return "node_lost"
         running = [rank for rank in ranks if not rank.gone]
         stuck = running and all(self._blocked[rank.rank] >= self._blocked_snapshots for rank in running)
         if stuck and not stall.can_still_match(ranks, self._on_gpus):
-            # Waiting for a rank that the harness parked is the harness's doing.
-            parked = [rank for rank in ranks if rank.ended and rank.ended.how == "parked"]
-            is_excused = parked and len(parked) + len(running) == len(ranks) and not stall.left_behind(parked, running)
+            # Waiting for a rank that the harness stopped is the harness's doing.
+            stopped = [rank for rank in ranks if rank.ended and rank.ended.how == "stopped"]
+            is_excused = (
+                stopped and len(stopped) + len(running) == len(ranks) and not stall.left_behind(stopped, running)
+            )
             return "complete" if is_excused else "deadlocked"
-        limit = self._setting.timeout + (0 if all(rank.environment or rank.gone for rank in ranks) else _START_SECONDS)
+        limit = self._job_env.timeout + (0 if all(rank.environment or rank.gone for rank in ranks) else _START_SECONDS)
         if time.monotonic() - self._progress_at > limit and self._had_time_to_answer(running):
             return "timed_out"
         return None
 
     def _had_time_to_answer(self, running: list[RankEvidence]) -> bool:
         """Batches and collectives show only in snapshots, so a timeout needs some that are new enough."""
-        due = self._progress_at + self._setting.timeout
+        due = self._progress_at + self._job_env.timeout
         return time.monotonic() > due + _LAST_WORDS_SECONDS or all(self._answered_at[r.rank] > due for r in running)
 
     def _inspect_if_quiet(self) -> None:
         now = time.monotonic()
         if now - max(self._progress_at, self._inspected_at) > _INSPECT_EVERY:
             self._inspected_at = now
-            self._fleet.inspect()
+            self._node_group.inspect()
 
-    def _hear_last_words(self) -> None:
+    def _read_final_events(self) -> None:
         """Learns where every rank is. One that cannot say, because it is frozen, is made to dump its stack."""
-        self._run.lost_nodes = self._fleet.lost_nodes()
+        self._run.lost_nodes = self._node_group.lost_nodes()
         self._wait_until(lambda: not self._running(), 0.2)  # the peers of a dead rank fail by themselves
         asked_at = time.monotonic()
-        self._fleet.inspect()
+        self._node_group.inspect()
 
         def silent() -> list[int]:
             return [rank.rank for rank in self._running() if self._answered_at[rank.rank] < asked_at]
@@ -116,9 +118,9 @@ class Supervisor:
         if frozen := silent():
             for rank in frozen:
                 self._run.ranks[rank].frozen = True
-            self._fleet.abort(frozen)
+            self._node_group.abort(frozen)
             self._wait_until(lambda: not silent(), _LAST_WORDS_SECONDS)
-        self._run.lost_nodes = self._fleet.lost_nodes()
+        self._run.lost_nodes = self._node_group.lost_nodes()
         if self._run.lost_nodes:
             self._run.outcome = "node_lost"
 
@@ -128,7 +130,7 @@ class Supervisor:
     def _wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not condition() and time.monotonic() < deadline:
-            self._take(self._fleet.poll(0.02))
+            self._take(self._node_group.poll(0.02))
 
     def _take(self, messages: Iterable[Message]) -> None:
         for message in messages:
@@ -177,7 +179,7 @@ class Supervisor:
             case Injected():
                 rank.injected.append(event.fault)
                 if event.fault.kind in NODE_FAULTS:
-                    self._fleet.inject(event.fault)
+                    self._node_group.inject(event.fault)
             case Ended():
                 rank.ended = event
             case Exited():
@@ -194,4 +196,4 @@ def _has_crashed(rank: RankEvidence) -> bool:
 
 def _is_over(rank: RankEvidence) -> bool:
     """A script that has finished must also exit; one that hangs on its way out would hang under torchrun."""
-    return rank.exited is not None or (rank.ended is not None and rank.ended.how == "parked")
+    return rank.exited is not None or (rank.ended is not None and rank.ended.how == "stopped")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.errors import HarnessError, UsageError
 from harness.evidence.assignment import PROTECTIONS, View
-from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.results.folder import own_entries
 from harness.sandbox import folders, landlock, overlay
 from harness.sandbox.mirror import Mirror
@@ -25,7 +25,7 @@ class Views:
         self._open: dict[str, OpenView] = {}
         self._protected: dict[tuple[str, ...], list[Path]] = {}
 
-    def get(self, spec: RunSpec, setting: Setting, rank: int) -> OpenView | None:
+    def get(self, spec: RunSpec, job_env: JobEnv, rank: int) -> OpenView | None:
         """The ranks of a run share one. Each copy of a script has its own, since each is rank 0."""
         program = spec.program
         if not (isinstance(program, Training) and program.is_user_script):
@@ -33,10 +33,10 @@ class Views:
         name = str(rank) if spec.copies else program.view or ""
         if name not in self._open:
             try:
-                view, namespaces = self._make(self._scratch / f"{self._label}{name}", program, setting)
+                view, namespaces = self._make(self._scratch / f"{self._label}{name}", program, job_env)
             except OSError as error:
                 remedy = "Point TMPDIR at a folder with more room."
-                raise HarnessError(f"cannot copy {setting.folder} to scratch space: {error}. {remedy}") from error
+                raise HarnessError(f"cannot copy {job_env.folder} to scratch space: {error}. {remedy}") from error
             self._open[name] = OpenView(view, namespaces, lasts=bool(program.view))
         return self._open[name]
 
@@ -50,23 +50,23 @@ class Views:
             self._close(self._open.popitem()[1])
         self._protected.clear()
 
-    def _make(self, private: Path, program: Training, setting: Setting) -> tuple[View, list[int]]:
+    def _make(self, private: Path, program: Training, job_env: JobEnv) -> tuple[View, list[int]]:
         script = [
             os.path.dirname(path)
             for path in (program.script, os.path.realpath(program.script or ""))
             if program.script and path
         ]
-        own = (setting.folder, *script, setting.cwd)
+        own = (job_env.folder, *script, job_env.cwd)
         if own not in self._protected:
             self._protected[own] = folders.find_protected(own)
         protected = self._protected[own]
-        hidden = own_entries(Path(setting.cwd).resolve())
+        hidden = own_entries(Path(job_env.cwd).resolve())
         (private / "tmp").mkdir(parents=True)
-        allowed = _allowed_protections(setting)
+        allowed = _allowed_protections(job_env)
         # A process that is spawned may have threads before it can enter a namespace.
-        if "overlay" in allowed and setting.start != "spawn":
+        if "overlay" in allowed and job_env.start != "spawn":
             whole = folders.outermost(path if path.is_dir() else path.parent for path in protected)
-            named = folders.outermost([*whole, *folders.named_in(program.args, setting.folder)])
+            named = folders.outermost([*whole, *folders.named_in(program.args, job_env.folder)])
             optional = [path for path in named if not any(folder.is_relative_to(path) for folder in whole)]
             if mounted := overlay.mount(whole, optional, hidden, private, self._scratch.parent):
                 return View(protection="overlay", protected=mounted[1], private=str(private)), mounted[0]
@@ -87,8 +87,8 @@ class Views:
         folders.remove_tree(opened.view.private)
 
 
-def _allowed_protections(setting: Setting) -> tuple[str, ...]:
-    best = setting.env.get("HARNESS_PROTECTION") or os.environ.get("HARNESS_PROTECTION") or PROTECTIONS[0]
+def _allowed_protections(job_env: JobEnv) -> tuple[str, ...]:
+    best = job_env.env.get("HARNESS_PROTECTION") or os.environ.get("HARNESS_PROTECTION") or PROTECTIONS[0]
     if best not in PROTECTIONS:
         raise UsageError(f"HARNESS_PROTECTION is {best!r}; use overlay, landlock or none")
     return PROTECTIONS[PROTECTIONS.index(best) :]

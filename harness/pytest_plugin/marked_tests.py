@@ -21,7 +21,7 @@ from harness.pytest_plugin.pickled_test import pack
 from harness.pytest_plugin.session import session_state
 from harness.report.text import printable, without_workflow_commands
 from harness.results.verdict import Finding
-from harness.runner import setting
+from harness.runner import job_env
 from harness.scenario import load_jobs
 from harness.scenario.job import Job
 from harness.scenario.job_builder import DEFAULT_WORLD_SIZE
@@ -109,8 +109,11 @@ _OWN_FRAME = re.compile(r'^  File ".*in_rank\.py", .*\n(    .*\n)*', re.MULTILIN
 def warm_up(config: pytest.Config) -> None:
     """Starts the fork server of a mark without `env`, and does not wait for it."""
     job = _preloading(job_of(1, {}), config)
-    with suppress(HarnessError), session_state(config).launcher.fleet(job) as fleet:  # a test will say what is wrong
-        session_state(config).launcher.warm(_spec(job, ""), setting.resolve(job, fleet))
+    with (
+        suppress(HarnessError),
+        session_state(config).launcher.node_group(job) as node_group,
+    ):  # a test will say what is wrong
+        session_state(config).launcher.warm(_spec(job, ""), job_env.resolve(job, node_group))
 
 
 def call(item: pytest.Function) -> None:
@@ -143,9 +146,9 @@ def _run(item: pytest.Function, job: Job) -> Run:
     spec = _spec(job, pack(item, *arguments(item), session.environment).packed())
     output: dict[int, bytearray] = defaultdict(bytearray)
     try:
-        with session.launcher.fleet(job) as fleet:
-            resolved = setting.resolve(job, fleet)
-            run = Supervisor(fleet, spec, resolved, lambda rank, text: output[rank].extend(text)).run()
+        with session.launcher.node_group(job) as node_group:
+            resolved = job_env.resolve(job, node_group)
+            run = Supervisor(node_group, spec, resolved, lambda rank, text: output[rank].extend(text)).run()
     finally:
         for rank in sorted(output):
             for line in printable(output[rank].decode(errors="replace")).splitlines():

@@ -26,5 +26,5 @@ class Context:
             torch.cuda.synchronize(self.device)
 
 
-class Park(BaseException):
+class StopRun(BaseException):
     """A probe raises it to stop where it is. Ranks that then wait for this one are not at fault."""

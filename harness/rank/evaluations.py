@@ -4,21 +4,17 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from typing import TypeVar
 
 import torch
 from torch import nn
 
-from harness.evidence.instruments import Instrument
 from harness.evidence.phases import Evaluated, EvaluationPass, PrintedLine
 from harness.evidence.record import Kind
 from harness.rank import datasets, names, rows, tensors
-from harness.rank.hooks.events import Call, Epoch, Evaluation, Fetch, Listener
+from harness.rank.hooks.events import Call, Epoch, Evaluation, Fetch, InstrumentT, Listener
 from harness.rank.patching import users_line, users_location
 from harness.rank.printed_output import LONGEST_LINE, PrintedOutput
 from harness.rank.replay.places import Places
-
-InstrumentT = TypeVar("InstrumentT", bound=Instrument)
 
 _MOST_AT_ONE_LINE, _MOST_EVALUATIONS = 4, 12
 _MOST_SAMPLES = 20_000
@@ -88,7 +84,7 @@ class EvaluationListener(Listener[InstrumentT]):
         if current:
             current.passes = [one for evaluation, one in self._passes.items() if not evaluation.was_training]
             self.finish(current)
-            self.observer.channel.send(current)
+            self.observer.sender.send(current)
 
     def run_records(self, is_end: bool) -> Iterator[Kind]:
         if is_end:

@@ -1,4 +1,4 @@
-"""Turns what a script raised into a rank's last word."""
+"""Turns what a script raised into a rank's final event."""
 
 import sys
 import traceback

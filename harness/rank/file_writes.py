@@ -8,7 +8,6 @@ import glob
 import os
 import posixpath
 import shutil
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 
 from harness.evidence.assignment import View
-from harness.rank.patching import Function, after_import, wrap
+from harness.rank.patching import Function, after_import, on_audit, wrap
 from harness.sandbox.folders import SHARED_MEMORY, SHARED_MEMORY_LIST, lies_in
 from harness.sandbox.mirror import Mirror
 
@@ -45,7 +44,7 @@ class WriteWatcher:
         self._busy = threading.local()
 
     def install(self) -> None:
-        sys.addaudithook(self._audit)
+        on_audit(_EVENTS, self._audit)
         before_native_save(lambda file: self._before_write(file, keep_contents=False))
         for name in ("rename", "replace"):
             wrap(os, name, _rename)
@@ -57,8 +56,6 @@ class WriteWatcher:
         os.register_at_fork(after_in_child=self._note_process)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in _EVENTS:
-            return
         if event == "open":
             if args[2] & WRITING_FLAGS:
                 self._before_write(args[0], keep_contents=not args[2] & os.O_TRUNC)

@@ -1,10 +1,10 @@
 """The global random generators and those that a script keeps for itself; and their states."""
 
-import json
+import pickle
 import random
 import sys
 import traceback
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -19,6 +19,7 @@ from harness.rank import tensors
 Generator = Any  # one of _KINDS, or the module `random` or `numpy.random`
 
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_PLAIN_TYPES = {type(None), bool, int, float, str, dict, OrderedDict, set, list, tuple}  # most attributes of a module
 _DEEPEST = 3
 _MOST_SEARCHED = 4096
 
@@ -76,18 +77,18 @@ def save_state(generator: Generator) -> torch.Tensor:
     state = _state(generator)
     if isinstance(state, torch.Tensor):
         return state
-    return torch.frombuffer(bytearray(json.dumps(state, default=np.ndarray.tolist).encode()), dtype=torch.uint8)
+    return torch.frombuffer(bytearray(pickle.dumps(state)), dtype=torch.uint8)
 
 
 def load_state(generator: Generator, saved: torch.Tensor) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(saved)
         return
-    state = json.loads(tensors.raw(saved).tobytes())
+    state = pickle.loads(tensors.raw(saved).data)
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
+        generator.setstate(state)
     else:
         generator.set_state(state)
 
@@ -109,7 +110,7 @@ def _digest_of_parts(value: object) -> int:
 
 def _search(variables: Mapping[str, object], seen: set[int], depth: int) -> Iterator[tuple[str, Generator]]:
     for name, value in list(variables.items()):
-        if id(value) in seen:
+        if type(value) in _PLAIN_TYPES or id(value) in seen:
             continue
         seen.add(id(value))
         # By type, since a lazy proxy would answer isinstance by loading what it stands for.

@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 from harness import torch_compat
 from harness.evidence.assignment import Assignment
 from harness.evidence.run import Joined
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.patching import Function, wrap, wrap_private
 from harness.rank.resolver import without_dns
 from harness.rank.spawning import starts
@@ -25,16 +25,16 @@ _NEEDS = (torch_compat.world, torch_compat.backend_of_group, torch_compat.sequen
 
 
 class Groups:
-    def __init__(self, assignment: Assignment, channel: Channel) -> None:
+    def __init__(self, assignment: Assignment, sender: EventSender) -> None:
         # Held until the rank exits: DDP can deadlock when it drops the last reference to a gloo group.
         self._backends: dict[dist.ProcessGroup, Any] = {}
         self.members: dict[str, list[int]] = {}
         self._transfers = 0  # which NCCL counts apart from its collectives
         self.has_joined = self._is_installed = False
-        self.serve(assignment, channel)
+        self.serve(assignment, sender)
 
-    def serve(self, assignment: Assignment, channel: Channel) -> None:
-        self._assignment, self._channel = assignment, channel
+    def serve(self, assignment: Assignment, sender: EventSender) -> None:
+        self._assignment, self._sender = assignment, sender
         self.before_init: Callable[[int | None], None] = lambda world_size: None
 
     def install(self) -> None:
@@ -45,7 +45,7 @@ class Groups:
         wrap((dist, c10d, device_mesh), "init_process_group", self._init)
         wrap((dist, c10d), "destroy_process_group", self._destroy)
         wrap_private(torch_compat.create_store, self._connect)
-        if self._assignment.setting.backend == "nccl":
+        if self._assignment.job_env.backend == "nccl":
             for name in ("send", "recv"):
                 wrap(dist.ProcessGroup, name, self._count_transfer)
         if self._assignment.view:
@@ -72,13 +72,13 @@ class Groups:
                 self._backends[group] = self._backend_of(group)
                 self.members[group.group_name] = sorted(ranks)
         world = dist.group.WORLD
-        if not self.has_joined and world in self._backends and self._channel.in_rank:
+        if not self.has_joined and world in self._backends and self._sender.in_rank:
             self.has_joined = True
             name = self._backends[world].name() if self._backends[world] else str(dist.get_backend())
-            self._channel.send(Joined(backend=re.sub(r"^nccl\d+$", "nccl", name.lower()), world_size=world.size()))
+            self._sender.send(Joined(backend=re.sub(r"^nccl\d+$", "nccl", name.lower()), world_size=world.size()))
 
     def _backend_of(self, group: dist.ProcessGroup) -> Any:
-        for device in (self._assignment.setting.device, "cpu", "cuda"):
+        for device in (self._assignment.job_env.device, "cpu", "cuda"):
             with suppress(RuntimeError):
                 backend: Any = torch_compat.backend_of_group.of(group)(torch.device(device))
                 torch_compat.sequence_number.of(backend)()
@@ -89,8 +89,8 @@ class Groups:
         bound = inspect.signature(init).bind(*args, **kwargs)
         call, spec = bound.arguments, self._assignment.spec
         self.before_init(call.get("world_size"))
-        if not self._channel.in_rank:
-            starts.give_up_for_parent(self._channel, starts.current_target())
+        if not self._sender.in_rank:
+            starts.give_up_for_parent(self._sender, starts.current_target())
         self._check_place(*(_given(call, name) for name in ("rank", "world_size")))
         # An address of the script's own would listen on every interface, and collide with other runs.
         os.environ.update({name: self._assignment.variables[name] for name in _RENDEZVOUS})
@@ -105,14 +105,14 @@ class Groups:
         spec, world_size = self._assignment.spec, int(self._assignment.variables["WORLD_SIZE"])
         if asked not in (None, world_size):
             if spec.spawning:
-                self._channel.stop(starts.other_count(asked or 0, world_size, starts.current_target()))
-            self._channel.give_up(
+                self._sender.stop(starts.other_count(asked or 0, world_size, starts.current_target()))
+            self._sender.give_up(
                 "other_world_size",
                 f"the script asks for a world size of {asked} in a run of {world_size}",
                 "Let it read WORLD_SIZE and RANK, or pass {world_size} in its arguments.",
             )
         if spec.has_parent and rank not in (None, self._assignment.rank):  # a helper has taken a rank's place
-            starts.give_up_for_parent(self._channel, starts.current_target())
+            starts.give_up_for_parent(self._sender, starts.current_target())
 
     def _open_store(self, init: Function, store: Any, /, *args: Any, **kwargs: Any) -> None:
         """A store that the script hosts itself becomes a client of the run's."""

@@ -1,4 +1,4 @@
-"""One rank, from its fork to its last word."""
+"""One rank, from its fork to its final event."""
 
 import os
 import re
@@ -16,15 +16,15 @@ from harness.evidence.position import Position
 from harness.evidence.run import Ended, Started, ThreadRaised
 from harness.evidence.spec import Probe, Spawning, Training
 from harness.rank import environment, failures, lightning_fabric, process, programs, protection
-from harness.rank.channel import Channel
-from harness.rank.context import Park
+from harness.rank.context import StopRun
+from harness.rank.event_sender import EventSender
 from harness.rank.groups import Groups
 from harness.rank.hooks.observer import Observer
 from harness.rank.interventions import hardware_faults
 from harness.rank.patching import Function, wrap
 from harness.rank.spawning import starts
-from harness.rank.spawning.line import Line
 from harness.rank.spawning.parent import Parent
+from harness.rank.spawning.parent_pipe import ParentPipe
 from harness.rank.spawning.waiting import WaitingRank
 from harness.rank.watcher import Watcher
 from harness.torch_compat import MissingName
@@ -33,78 +33,78 @@ _NONDETERMINISTIC = re.compile(r"(.*?) does not have a deterministic implementat
 
 
 def rank_main(assignment: Assignment, events: int, output: int, *descriptors: int) -> NoReturn:
-    """The descriptors are the view's namespaces, and then the lines that a spawning script needs."""
+    """The descriptors are the view's namespaces, and then the pipes that a spawning script needs."""
     process.begin(assignment, output)
-    channel, spec = Channel(events), assignment.spec
-    count = len(descriptors) - assignment.lines
+    sender, spec = EventSender(events), assignment.spec
+    count = len(descriptors) - assignment.parent_pipes
     if assignment.view:
         try:
-            protection.enter(assignment, assignment.view, descriptors[:count], channel)
+            protection.enter(assignment, assignment.view, descriptors[:count], sender)
         except OSError as error:
             hint = "Set HARNESS_PROTECTION=landlock, or none, to run with less protection."
-            channel.give_up("not_protected", f"a rank could not enter the view of your files: {error}", hint)
+            sender.give_up("not_protected", f"a rank could not enter the view of your files: {error}", hint)
     if spec.spawning:
-        starts.forget_torchrun(kept=assignment.setting.env)
+        starts.forget_torchrun(kept=assignment.job_env.env)
     if not spec.has_parent:
-        _Rank(assignment, channel).live()
+        _Rank(assignment, sender).run_to_exit()
     assert isinstance(spec.program, Training)
-    own, *of_parent = map(Line, descriptors[count:])
+    own, *of_parent = map(ParentPipe, descriptors[count:])
     if of_parent and not os.fork():
         own.connection.close()
-        Parent(assignment, channel, of_parent, _live_in_fork).run(spec.program)
-    for line in of_parent:
-        line.connection.close()
-    waiting = WaitingRank(assignment, channel, own)
-    _Rank(assignment, channel, work=waiting.wait()).live(waiting.finish)
+        Parent(assignment, sender, of_parent, _run_in_fork).run(spec.program)
+    for pipe in of_parent:
+        pipe.connection.close()
+    waiting = WaitingRank(assignment, sender, own)
+    _Rank(assignment, sender, work=waiting.wait()).run_to_exit(waiting.finish)
 
 
-def _live_in_fork(assignment: Assignment, channel: Channel, groups: Groups, work: Callable[[], None]) -> NoReturn:
-    groups.serve(assignment, channel)  # the script may have imported the parent's wrappers by name
-    _Rank(assignment, channel, work, groups).live()
+def _run_in_fork(assignment: Assignment, sender: EventSender, groups: Groups, work: Callable[[], None]) -> NoReturn:
+    groups.serve(assignment, sender)  # the script may have imported the parent's wrappers by name
+    _Rank(assignment, sender, work, groups).run_to_exit()
 
 
 class _Rank:
     def __init__(
         self,
         assignment: Assignment,
-        channel: Channel,
+        sender: EventSender,
         work: Callable[[], None] | None = None,
         groups: Groups | None = None,
     ) -> None:
         """`work` is that of a process which the script started. Without it, the rank runs the whole program."""
-        self._assignment, self._channel, self._work = assignment, channel, work
-        self._groups = groups or Groups(assignment, channel)
+        self._assignment, self._sender, self._work = assignment, sender, work
+        self._groups = groups or Groups(assignment, sender)
         self._device = torch.device("cpu")
-        self._mode = seeding.Determinism(**assignment.setting.determinism.model_dump())
+        self._mode = seeding.Determinism(**assignment.job_env.determinism.model_dump())
         self._observer: Observer | None = None
         self._nondeterministic_ops: set[str] = set()
 
-    def live(self, before_exit: Callable[[], None] = lambda: None) -> NoReturn:
-        Watcher(self._assignment, self._channel, self._groups, self._activity, self._training_thread).start()
+    def run_to_exit(self, before_exit: Callable[[], None] = lambda: None) -> NoReturn:
+        Watcher(self._assignment, self._sender, self._groups, self._activity, self._training_thread).start()
         try:
             self._set_up()
-            self._run()
-        except Park:
-            self._park()
+            self._run_program()
+        except StopRun:
+            self._stop_run()
         except Unverified as problem:
-            self._channel.give_up(problem.reason, problem.message, problem.hint)
+            self._sender.give_up(problem.reason, problem.message, problem.hint)
         except MissingName as missing:
-            self._channel.give_up("missing_torch_name", str(missing))
+            self._sender.give_up("missing_torch_name", str(missing))
         except BaseException as error:
             if failure := failures.report(self._assignment, error):
                 self._fail(failure)
         process.wind_down()
-        if self._channel.in_rank:
-            self._channel.send(self._last_word("finished"))
+        if self._sender.in_rank:
+            self._sender.send(self._final_event("finished"))
             before_exit()
         process.leave(0)
 
     def _set_up(self) -> None:
-        setting = self._assignment.setting
+        job_env = self._assignment.job_env
         program = self._assignment.spec.program
         if self._mode.mode != "off" or self._mode.launch_blocking:  # `off` leaves the user's own variables alone
             seeding.set_determinism(self._mode)
-        if setting.device == "cuda":
+        if job_env.device == "cuda":
             if gpu := os.environ.get("HARNESS_GPU"):
                 environment.show_only_gpu(int(gpu))
             # As under torchrun, a script chooses its GPU itself, and CUDA has not started before it does.
@@ -115,31 +115,31 @@ class _Rank:
                 self._device = torch.device("cuda", index)
         if self._mode.mode == "warn":
             wrap(warnings, "_showwarnmsg", self._note_warning)
-        self._use(self._device)
+        self._report_device(self._device)
         self._groups.install()
-        hardware_faults.install(self._assignment, self._channel)
+        hardware_faults.install(self._assignment, self._sender)
 
-    def _use(self, device: torch.device) -> None:
+    def _report_device(self, device: torch.device) -> None:
         self._device = device
         if device.index is not None and self._mode.mode == "fast":
             seeding.set_determinism(self._mode)  # again, for this GPU's L2 fetch granularity
-        self._channel.send(Started(environment=environment.describe(device)))
+        self._sender.send(Started(environment=environment.describe(device)))
 
-    def _run(self) -> None:
+    def _run_program(self) -> None:
         program = self._assignment.spec.program
         if isinstance(program, Probe):
-            programs.run_probe(self._assignment, program, self._device, self._channel)
+            programs.run_probe(self._assignment, program, self._device, self._sender)
             return
         self._observer = Observer(
-            self._assignment, program, self._device, self._channel, self._groups, self._park, self._use
+            self._assignment, program, self._device, self._sender, self._groups, self._stop_run, self._report_device
         )
         self._prepare_for(program)
         if self._work:
             programs.run_as_started(self._work)
             if program.spawning and not (self._groups.has_joined or self._observer.has_stepped):
-                starts.notice_helper(self._channel, program.spawning)
+                starts.notice_helper(self._sender, program.spawning)
         else:
-            programs.run_as_main(self._assignment, program, self._channel)
+            programs.run_as_main(self._assignment, program, self._sender)
 
     def _prepare_for(self, program: Training) -> None:
         if program.is_user_script:
@@ -149,9 +149,9 @@ class _Rank:
             if not program.spawning and not program.starts_helpers:
                 starts.on_start(Spawning(), self._start_process, lambda count, target: self._notice_parent())
             elif program.spawning and not self._work:
-                starts.run_in_place(program.spawning, self._channel)
+                starts.run_in_place(program.spawning, self._sender)
         if program.preseed:
-            seeding.seed_everything(self._assignment.setting.seed)
+            seeding.seed_everything(self._assignment.job_env.seed)
 
     def _start_process(self, start: Function, child: object) -> None:
         self._notice_parent(may_be_helper=True)
@@ -160,7 +160,7 @@ class _Rank:
     def _notice_parent(self, may_be_helper: bool = False) -> None:
         """A process that a rank starts once it has joined a group, or trained, is a helper."""
         if not (self._groups.has_joined or (self._observer and self._observer.has_stepped)):
-            starts.give_up_for_parent(self._channel, may_be_helper=may_be_helper)
+            starts.give_up_for_parent(self._sender, may_be_helper=may_be_helper)
 
     def _activity(self) -> int:
         return self._observer.activity if self._observer else 0
@@ -168,14 +168,14 @@ class _Rank:
     def _training_thread(self) -> int | None:
         return self._observer.training_thread if self._observer else None
 
-    def _park(self) -> NoReturn:
-        self._channel.stop(self._last_word("parked"))
+    def _stop_run(self) -> NoReturn:
+        self._sender.stop(self._final_event("stopped"))
 
     def _fail(self, failure: Ended) -> NoReturn:
-        if self._channel.in_rank:
+        if self._sender.in_rank:
             if failure.how == "unable":
-                self._channel.stop(failure)
-            self._channel.send(failure.model_copy(update={"settings": self._settings()}))
+                self._sender.stop(failure)
+            self._sender.send(failure.model_copy(update={"settings": self._settings()}))
         process.leave(1)
 
     def _note_dead_thread(self, print_error: Function, died: threading.ExceptHookArgs) -> None:
@@ -186,9 +186,9 @@ class _Rank:
         if self._observer and threading.get_ident() in self._observer.threads:
             failure.message += " (in the thread that trains)"
             self._fail(failure)
-        self._channel.send(ThreadRaised(message=failure.message, position=failure.position or Position()))
+        self._sender.send(ThreadRaised(message=failure.message, position=failure.position or Position()))
 
-    def _last_word(self, how: Literal["finished", "parked"]) -> Ended:
+    def _final_event(self, how: Literal["finished", "stopped"]) -> Ended:
         self._groups.collectives()  # reports a group that was joined out of sight
         if self._observer:
             self._observer.finish()
@@ -201,7 +201,7 @@ class _Rank:
 
     def _settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = dict(seeding.read_settings())
-        if self._assignment.setting.backend == "nccl":
+        if self._assignment.job_env.backend == "nccl":
             settings["variables"] = environment.variables()
         if self._mode.mode == "warn":
             settings["nondeterministic_ops"] = sorted(self._nondeterministic_ops)

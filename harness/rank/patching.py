@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any, TypeVar, cast
@@ -19,6 +19,9 @@ from harness.torch_compat import Private, dispatch_mode
 
 Function = Callable[..., Any]
 FunctionT = TypeVar("FunctionT", bound=Function)
+AuditHandler = Callable[[str, tuple[Any, ...]], None]
+
+_AUDIT_HANDLERS: dict[str, list[AuditHandler]] = {}  # by event
 
 
 def wrap(owners: object, name: str, wrapper: Function) -> None:
@@ -40,6 +43,20 @@ def replace(owner: object, name: str, new: object) -> None:
     if name in getattr(owner, "__dict__", ()):
         aliases.replace(vars(owner)[name], new)
     setattr(owner, name, new)
+
+
+def on_audit(events: Iterable[str], handler: AuditHandler) -> None:
+    """Python calls every audit hook for every event, even for `id()`, so all handlers share one plain function."""
+    if not _AUDIT_HANDLERS:
+        sys.addaudithook(_dispatch_audit)
+    for event in events:
+        _AUDIT_HANDLERS.setdefault(event, []).append(handler)
+
+
+def _dispatch_audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in _AUDIT_HANDLERS:
+        for handler in _AUDIT_HANDLERS[event]:
+            handler(event, args)
 
 
 def uncompiled(function: FunctionT) -> FunctionT:

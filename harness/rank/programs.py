@@ -17,18 +17,18 @@ from harness.evidence.assignment import Assignment, View
 from harness.evidence.run import Observation
 from harness.evidence.spec import Probe, Training
 from harness.rank import shared_imports
-from harness.rank.channel import Channel
 from harness.rank.context import Context
+from harness.rank.event_sender import EventSender
 from harness.rank.patching import Function
 from harness.sandbox.folders import lies_in
 from harness.seeding import seed_everything
 
 
-def run_as_main(assignment: Assignment, program: Training, channel: Channel) -> None:
+def run_as_main(assignment: Assignment, program: Training, sender: EventSender) -> None:
     view = assignment.view
     root = view.root if view else ""
     if view:
-        os.chdir(root + os.path.realpath(assignment.setting.folder))
+        os.chdir(root + os.path.realpath(assignment.job_env.folder))
         os.environ["PWD"] = os.getcwd()
     checkpoint = os.path.join(view.private if view else assignment.scratch, "harness-checkpoint")
     arguments = [_in_view(argument, view).replace("{checkpoint}", checkpoint) for argument in program.args]
@@ -38,7 +38,7 @@ def run_as_main(assignment: Assignment, program: Training, channel: Channel) -> 
         sys.argv = ["-m", *arguments]
         if program.is_user_script:
             sys.path.insert(0, os.getcwd())
-        shared_imports.adopt(assignment, channel)
+        shared_imports.adopt(assignment, sender)
         vars(runpy)["_run_module_as_main"](program.module)
         return
     folder, name = os.path.split(program.script)
@@ -46,7 +46,7 @@ def run_as_main(assignment: Assignment, program: Training, channel: Channel) -> 
     main.__loader__ = SourceFileLoader("__main__", path)
     sys.argv = [path, *arguments]
     sys.path.insert(0, root + os.path.dirname(os.path.realpath(program.script)))
-    shared_imports.adopt(assignment, channel)
+    shared_imports.adopt(assignment, sender)
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
@@ -63,12 +63,12 @@ def _in_view(argument: str, view: View | None) -> str:
     return argument
 
 
-def run_probe(assignment: Assignment, probe: Probe, device: torch.device, channel: Channel) -> None:
-    setting = assignment.setting
+def run_probe(assignment: Assignment, probe: Probe, device: torch.device, sender: EventSender) -> None:
+    job_env = assignment.job_env
     module, _, name = probe.function.partition(":")
     function = getattr(importlib.import_module(module), name)
-    with _any_algorithm() if probe.any_algorithm and setting.backend == "nccl" else nullcontext():
-        _call_probe(assignment, function, probe, device, channel)
+    with _any_algorithm() if probe.any_algorithm and job_env.backend == "nccl" else nullcontext():
+        _call_probe(assignment, function, probe, device, sender)
 
 
 @contextmanager
@@ -84,15 +84,15 @@ def _any_algorithm() -> Iterator[None]:
 
 
 def _call_probe(
-    assignment: Assignment, function: Function, probe: Probe, device: torch.device, channel: Channel
+    assignment: Assignment, function: Function, probe: Probe, device: torch.device, sender: EventSender
 ) -> None:
-    setting = assignment.setting
-    dist.init_process_group(setting.backend, device_id=device if setting.backend == "nccl" else None)
-    seed_everything(setting.seed)
+    job_env = assignment.job_env
+    dist.init_process_group(job_env.backend, device_id=device if job_env.backend == "nccl" else None)
+    seed_everything(job_env.seed)
     context = Context(
-        assignment.rank, assignment.spec.world_size, setting.backend, device, setting.seed, Path(setting.folder)
+        assignment.rank, assignment.spec.world_size, job_env.backend, device, job_env.seed, Path(job_env.folder)
     )
     for value in function(context, probe.options):
-        channel.send(Observation(value=value))
+        sender.send(Observation(value=value))
     if dist.is_initialized():
         dist.barrier()  # a rank that left early would cut off those still receiving from it

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.errors import Unverified
 from harness.evidence.assignment import REFUSAL_HINT, Assignment, View
 from harness.evidence.run import Protected, WroteOutside
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.file_writes import WriteWatcher
 from harness.sandbox import landlock, overlay
 
@@ -22,10 +22,10 @@ _REFUSAL = re.compile(
 )
 
 
-def enter(assignment: Assignment, view: View, namespaces: Sequence[int], channel: Channel) -> None:
+def enter(assignment: Assignment, view: View, namespaces: Sequence[int], sender: EventSender) -> None:
     """Before the rank has a second thread."""
     scratch = Path(assignment.scratch).parent
-    channel.send(Protected(protection=view.protection, folders=view.protected))
+    sender.send(Protected(protection=view.protection, folders=view.protected))
     overlay.enter(namespaces)
     if view.protection == "landlock":
         landlock.forbid_writes(list(map(Path, view.protected)), [scratch, Path("/dev"), *map(Path, view.writable)])
@@ -36,7 +36,7 @@ def enter(assignment: Assignment, view: View, namespaces: Sequence[int], channel
     def note(path: str) -> None:
         if path not in listed and len(listed) < _MOST_LISTED:
             listed.add(path)
-            channel.send(WroteOutside(path=path))
+            sender.send(WroteOutside(path=path))
 
     WriteWatcher(view, str(scratch), note).install()
 

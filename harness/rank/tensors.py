@@ -25,6 +25,7 @@ NEEDS = (
 
 _DEEPEST = 4
 _WIDEST = 64
+_CACHED_ELEMENTS = 1 << 16
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -98,6 +99,33 @@ def digests(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     plain = {name: part for name, part in parts.items() if type(part) is Tensor and part.numel()}
     sums = fetched({name: checksum(_bytes_of(part)) for name, part in plain.items()})
     return {name: sums[name] % 2**64 if name in sums else digest(tensor) for name, tensor in tensors.items()}
+
+
+def digests_and_nonfinite(
+    tensors: Mapping[str, Tensor], scanned: Mapping[str, Tensor]
+) -> tuple[dict[str, int], list[str]]:
+    """`digests(tensors)` and `nonfinite(scanned)`, for which a large tensor in both is read from memory only once."""
+    large = {name: part for name, one in scanned.items() if tensors.get(name) is one and _is_large(part := dense(one))}
+    read = {name: _digest_and_squares(part) for name, part in large.items()}
+    others = digests({name: tensor for name, tensor in tensors.items() if name not in read})
+    doubtful = {name: one for name, one in scanned.items() if name not in read or not math.isfinite(read[name][1])}
+    return {name: read[name][0] if name in read else others[name] for name in tensors}, nonfinite(doubtful)
+
+
+def _is_large(part: Tensor) -> bool:
+    is_plain = type(part) is Tensor and device_of(part).type == "cpu"
+    return is_plain and part.dtype == torch.float32 and part.numel() > _CACHED_ELEMENTS
+
+
+def _digest_and_squares(part: Tensor) -> tuple[int, float]:
+    """Each chunk is still in the processor's cache when its squares are added up."""
+    values, hasher, squares = raw(part).view(np.float32), xxhash.xxh3_64(), 0.0
+    with np.errstate(all="ignore"):
+        for start in range(0, len(values), _CACHED_ELEMENTS):
+            chunk = values[start : start + _CACHED_ELEMENTS]
+            hasher.update(chunk.data)
+            squares += float(chunk.dot(chunk))
+    return hasher.intdigest(), squares
 
 
 def gradients_of(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:

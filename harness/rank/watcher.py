@@ -10,7 +10,7 @@ from harness.evidence.assignment import Assignment
 from harness.evidence.position import innermost
 from harness.evidence.run import Snapshot
 from harness.rank import flight_recorder
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.groups import Groups
 
 # Calls that wait for other ranks and leave no entry in the flight recorder.
@@ -24,20 +24,20 @@ class Watcher(threading.Thread):
     def __init__(
         self,
         assignment: Assignment,
-        channel: Channel,
+        sender: EventSender,
         groups: Groups,
         activity: Callable[[], int],
         training_thread: Callable[[], int | None],
     ) -> None:
         super().__init__(name="harness-watcher", daemon=True)
-        self._assignment, self._channel, self._groups, self._activity = assignment, channel, groups, activity
+        self._assignment, self._sender, self._groups, self._activity = assignment, sender, groups, activity
         self._main, self._training_thread = threading.get_ident(), training_thread
         self._progress = -1
 
     def run(self) -> None:
         while True:
-            self._channel.wait_for_question()
-            self._channel.send(self._snapshot())
+            self._sender.wait_for_question()
+            self._sender.send(self._snapshot())
 
     def _snapshot(self) -> Snapshot:
         threads = sys._current_frames()
@@ -46,7 +46,7 @@ class Watcher(threading.Thread):
         progress = self._activity() + self._groups.collectives()
         stalled, self._progress = progress == self._progress, progress
         # CUDA calls return at once, so there a rank waits wherever it next reads a value.
-        in_torch = "/torch/" in innermost(frames).filename or self._assignment.setting.device == "cuda"
+        in_torch = "/torch/" in innermost(frames).filename or self._assignment.job_env.device == "cuda"
         pending = (
             flight_recorder.pending(self._groups.members) if stalled and (in_torch or position.in_collective) else []
         )

@@ -53,7 +53,7 @@ def _pieces(summary: Summary) -> Iterator[str]:
 
 
 def _table_of_checks(job: JobResult) -> Iterator[str]:
-    yield f"\n### {_escaped(job.name)}: {_escaped(outline.setting(job))}\n"
+    yield f"\n### {_escaped(job.name)}: {_escaped(outline.job_summary(job))}\n"
     if job.message:
         yield f"\n{_fenced(outline.shown(job.message))}"
     for note in outline.notes(job):

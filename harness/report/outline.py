@@ -142,7 +142,7 @@ def _counts(summary: Summary) -> str:
     return f"{wording.count(len(summary.jobs), 'job')}: {tally(job.status for job in summary.jobs)}"
 
 
-def setting(job: JobResult) -> str:
+def job_summary(job: JobResult) -> str:
     """'mlp, 2 ranks, gloo'."""
     ranks = wording.count(job.world_size, "rank") if job.world_size else ""
     nodes = wording.count(job.nodes, "node") if job.nodes > 1 else ""

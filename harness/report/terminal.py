@@ -187,7 +187,7 @@ def _table_of_checks(screen: _Screen, jobs: list[JobResult]) -> None:
     name_width = max((len(one_line(check.name)) for check in checks), default=0)
     for job in jobs:
         screen.line()
-        screen.hanging((one_line(job.name), "bold"), "  ", text=one_line(outline.setting(job)))
+        screen.hanging((one_line(job.name), "bold"), "  ", text=one_line(outline.job_summary(job)))
         explained = {id(problem.check) for problem in outline.problems_of(job)}
         for check in job.checks:
             word = outline.outcome(check)

@@ -26,7 +26,7 @@ def _strict_json(value: Any) -> Any:
 _AS_STRICT_JSON = PlainSerializer(_strict_json, when_used="json")
 _NUMBER_SCHEMA = WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]})
 Number = Annotated[int | float, _AS_STRICT_JSON, _NUMBER_SCHEMA]
-Value = Annotated[Any, _AS_STRICT_JSON, WithJsonSchema({})]
+JsonValue = Annotated[Any, _AS_STRICT_JSON, WithJsonSchema({})]
 
 
 class _Record(BaseModel):
@@ -61,8 +61,8 @@ class Finding(_Record):
     step: int | None = Field(default=None, description="Optimizer steps count from 1; 0 is the state before the first.")
     tensor: str | None = None
     location: str | None = Field(default=None, description="file:line")
-    expected: Value = None
-    actual: Value = None
+    expected: JsonValue = None
+    actual: JsonValue = None
     hint: str | None = None
     stack: str | None = Field(default=None, description="The culprit's traceback or stack.")
 
@@ -91,7 +91,7 @@ class Check(_Record):
     message: str = Field(default="", description="The first line is the result, and any others add detail.")
     findings: list[Finding] = []
     metrics: dict[str, Number] = {}
-    series: dict[str, list[Value]] = {}
+    series: dict[str, list[JsonValue]] = {}
     chart: ChartSpec | None = None
     rerun: str | None = Field(default=None, description="A command that shows the finding again, or gets further.")
     expected_failure: bool = Field(default=False, description="It failed as the scenario's `expect` asks.")
@@ -124,8 +124,8 @@ class RankVerdict(_Record):
     world_size: int
     status: Status
     backend: str | None = Field(default=None, description="The backend that this rank was seen to use.")
-    environment: dict[str, Value] = {}
-    faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected into this job.")
+    environment: dict[str, JsonValue] = {}
+    faults: list[dict[str, JsonValue]] = Field(default=[], description="The faults that were injected into this job.")
     files: FileProtection | None = Field(default=None, description="Null where no script of the user's ran.")
     checks: list[Check] = []
 
@@ -154,10 +154,10 @@ class JobResult(_Record):
     notes: list[str] = Field(default=[], description="How the script was run, where that bears on the verdict.")
     idle: list[str] = Field(default=[], description="The nodes and GPUs that were there, and ran no rank.")
     unused_accepts: list[str] = Field(default=[], description="The entries of `accept` that matched nothing.")
-    faults: list[dict[str, Value]] = Field(default=[], description="The faults that were injected.")
+    faults: list[dict[str, JsonValue]] = Field(default=[], description="The faults that were injected.")
     files: FileProtection | None = Field(default=None, description="Null where no script of the user's ran.")
     seconds: float = 0
-    environment: dict[str, Value] = Field(default={}, description="Rank 0's.")
+    environment: dict[str, JsonValue] = Field(default={}, description="Rank 0's.")
     checks: list[Check] = []
 
     def check(self, name: str) -> Check:

@@ -10,14 +10,14 @@ from harness import wording
 from harness.checks.base import Judgement, failed, passed, unverified
 from harness.report.text import duration
 from harness.results.verdict import ChartSpec, Finding, JobResult
-from harness.runner.verdicts import DURATION, Outcome, job_result
+from harness.runner.verdicts import DURATION, JobOutcome, job_result
 from harness.scenario.job import Job
 
 _MOST_POINTS = 200
 _FEWEST_FOR_TREND = 4
 
 
-def repeat(first: Outcome, run_round: Callable[[Job], Outcome], started: float) -> Outcome:
+def repeat(first: JobOutcome, run_round: Callable[[Job], JobOutcome], started: float) -> JobOutcome:
     """The round that did not pass, or else the first with the most warnings. No other round's evidence is kept."""
     job, rates = first.job, Rates()
     baseline = {name: one for name, one in first.judgements.items() if name not in job.checks}

@@ -6,9 +6,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from harness.launch.cluster.cluster_env import ClusterEnv
 from harness.launch.cluster.launcher import ClusterLauncher
-from harness.launch.cluster.place import Place
-from harness.launch.remote.line import Line, wait
+from harness.launch.remote.connection import NodeConnection, wait
 from harness.progress import Progress
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import JobResult, Summary
@@ -20,24 +20,24 @@ _SECONDS_TO_PART = 60
 
 
 def run_on_cluster(
-    jobs: Sequence[Job], place: Place, *, out: Path | None, baseline: Path | None, progress: Progress
+    jobs: Sequence[Job], cluster: ClusterEnv, *, out: Path | None, baseline: Path | None, progress: Progress
 ) -> tuple[Summary, Path]:
     """The summary, and this node's folder."""
-    jobs = [_spread(job, place.nodes) for job in jobs]
-    if place.node:
-        return follow(jobs, place, out)
-    with closing(ClusterLauncher(place, jobs)) as launcher:
+    jobs = [_spread(job, cluster.nodes) for job in jobs]
+    if cluster.node:
+        return follow(jobs, cluster, out)
+    with closing(ClusterLauncher(cluster, jobs)) as launcher:
 
         def hand_out(result: JobResult, folder: ResultsFolder) -> None:
             verdicts, per_node = folder.read_job(result.name), result.world_size // result.nodes
-            for node, line in launcher.lines.items():
+            for node, connection in launcher.connections.items():
                 own = [verdict.model_dump(mode="json") for verdict in verdicts[node * per_node : (node + 1) * per_node]]
-                line.send("verdicts", result.model_dump_json().encode(), verdicts=own)
+                connection.send("verdicts", result.model_dump_json().encode(), verdicts=own)
 
         summary, folder = run_jobs(
             jobs, out=out, launcher=launcher, baseline=baseline, progress=progress, after_job=hand_out
         )
-        _part(list(launcher.lines.values()), summary)
+        _part(list(launcher.connections.values()), summary)
     return summary, folder
 
 
@@ -50,14 +50,16 @@ def _spread(job: Job, nodes: int) -> Job:
     return replace(job, nodes=max(count for count in range(1, nodes + 1) if job.world_size % count == 0))
 
 
-def _part(lines: list[Line], summary: Summary) -> None:
+def _part(connections: list[NodeConnection], summary: Summary) -> None:
     """No node exits before all have written their results, since one that fails may take the others with it."""
-    for line in lines:
-        line.send("summary", summary.model_dump_json().encode())
+    for connection in connections:
+        connection.send("summary", summary.model_dump_json().encode())
     deadline = time.monotonic() + _SECONDS_TO_PART
-    while (lines := [line for line in lines if not _has_written(line)]) and time.monotonic() < deadline:
-        wait(lines, 1)
+    while (
+        connections := [connection for connection in connections if not _has_written(connection)]
+    ) and time.monotonic() < deadline:
+        wait(connections, 1)
 
 
-def _has_written(line: Line) -> bool:
-    return any(frame.kind == "written" for frame in iter(line.receive, None)) or not line.open
+def _has_written(connection: NodeConnection) -> bool:
+    return any(frame.kind == "written" for frame in iter(connection.receive, None)) or not connection.open

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from harness.checks.base import Judgement, failed, unverified
 from harness.errors import Interrupted, Unverified
-from harness.launch.cluster import copies, meeting
-from harness.launch.cluster.place import Place
+from harness.launch.cluster import copies, rendezvous
+from harness.launch.cluster.cluster_env import ClusterEnv
 from harness.launch.remote.agent import Agent
-from harness.launch.remote.line import Line
+from harness.launch.remote.connection import NodeConnection
 from harness.report import write_reports
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import Finding, JobResult, RankVerdict, Summary, exit_code, worst
 from harness.runner.logs import Logs
 from harness.runner.signals import Signals
-from harness.runner.verdicts import Outcome, job_result, rank_verdicts
+from harness.runner.verdicts import JobOutcome, job_result, rank_verdicts
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
 from harness.scenario.secrets import Secrets
@@ -26,15 +26,15 @@ from harness.scenario.secrets import Secrets
 _SECONDS_TO_PART = 90
 
 
-def follow(jobs: Sequence[Job], place: Place, out: Path | None) -> tuple[Summary, Path]:
+def follow(jobs: Sequence[Job], cluster: ClusterEnv, out: Path | None) -> tuple[Summary, Path]:
     signals = Signals()
     with signals.caught(), ExitStack() as stack:
-        follower = _Follower(jobs, place, out, stack)
-        line: Line | None = None
+        follower = _Follower(jobs, cluster, out, stack)
+        connection: NodeConnection | None = None
         try:
             with signals.interruptible():
-                line = stack.enter_context(closing(meeting.call_node_0(place, copies.facts_of(jobs))))
-                summary = follower.serve(line)
+                connection = stack.enter_context(closing(rendezvous.call_node_0(cluster, copies.facts_of(jobs))))
+                summary = follower.serve(connection)
         except Unverified as obstacle:
             summary = follower.end_alone(unverified(obstacle.reason, obstacle.message, obstacle.hint))
         except Interrupted as interruption:
@@ -45,15 +45,15 @@ def follow(jobs: Sequence[Job], place: Place, out: Path | None) -> tuple[Summary
         write_reports(summary, folder.path)
         folder.write_summary(summary)
         follower.close_folder()
-        if line and not signals.received:
-            line.send("written")
-            line.next_frame(_SECONDS_TO_PART)  # node 0 hangs up once every node has
+        if connection and not signals.received:
+            connection.send("written")
+            connection.next_frame(_SECONDS_TO_PART)  # node 0 hangs up once every node has
     return summary, folder.path
 
 
 class _Follower:
-    def __init__(self, jobs: Sequence[Job], place: Place, out: Path | None, stack: ExitStack) -> None:
-        self._jobs, self._place, self._out = {job.name: job for job in jobs}, place, out
+    def __init__(self, jobs: Sequence[Job], cluster: ClusterEnv, out: Path | None, stack: ExitStack) -> None:
+        self._jobs, self._cluster, self._out = {job.name: job for job in jobs}, cluster, out
         self._results: dict[str, JobResult] = {}
         self._folder: ResultsFolder | None = None
         self._folder_stack = stack.enter_context(ExitStack())
@@ -63,7 +63,7 @@ class _Follower:
     def folder(self) -> ResultsFolder:
         """Apart from node 0's, which may be on the same file system."""
         if self._folder is None:
-            own = f"node-{self._place.node}"
+            own = f"node-{self._cluster.node}"
             path = self._out / own if self._out else Path("results", f"{time.strftime('%Y%m%d-%H%M%S')}-{own}")
             self._folder = self._folder_stack.enter_context(ResultsFolder.open(path))
         return self._folder
@@ -71,9 +71,9 @@ class _Follower:
     def close_folder(self) -> None:
         self._folder_stack.close()
 
-    def serve(self, line: Line) -> Summary:
-        agent = self._stack.enter_context(closing(Agent(line)))
-        heard_at = line.heard_at
+    def serve(self, connection: NodeConnection) -> Summary:
+        agent = self._stack.enter_context(closing(Agent(connection)))
+        heard_at = connection.heard_at
         for frame in agent.serve():
             if frame.kind == "job":
                 job = self._jobs[frame.fields["name"]]
@@ -87,16 +87,16 @@ class _Follower:
                 self._keep(JobResult.model_validate_json(frame.body), verdicts)
             elif frame.kind == "summary":
                 return self._own_view(Summary.model_validate_json(frame.body))
-        if line.heard_at == heard_at:
+        if connection.heard_at == heard_at:
             hint = "See node 0's output. Has another launch the same MASTER_PORT, or two nodes the same rank?"
             raise Unverified("node_missing", "node 0 hung up before anything ran", hint)
-        fate = "was cut off from this node, or went down" if line.timed_out else "was killed, or stopped"
+        fate = "was cut off from this node, or went down" if connection.timed_out else "was killed, or stopped"
         finding = Finding(code="node_lost", message=f"node 0, which judges, {fate}", rank=0, hint="See its own output.")
         return self.end_alone(unverified("node_lost", finding.message), failed([finding]))
 
     def _own_view(self, summary: Summary) -> Summary:
         """The others' pass says nothing of a node that ran no rank. It shares their exit code all the same."""
-        if summary.status != "pass" or any(job.nodes > self._place.node for job in summary.jobs):
+        if summary.status != "pass" or any(job.nodes > self._cluster.node for job in summary.jobs):
             return summary
         message = "This node ran no rank, so it was not tested. `world_size: auto` uses every node."
         jobs = [job.model_copy(update={"status": "skip", "message": message, "checks": []}) for job in summary.jobs]
@@ -105,8 +105,8 @@ class _Follower:
     def end_alone(self, undecided: Judgement, liveness: Judgement | None = None) -> Summary:
         """Verdicts for the jobs that node 0 gave none. `liveness` is that of the job that was running."""
         for job in [job for job in self._jobs.values() if job.name not in self._results]:
-            outcome = Outcome(job, dict.fromkeys(job.checks, undecided) | {ALWAYS: liveness or undecided})
-            result, per_node, node = job_result(outcome), job.world_size // job.nodes, self._place.node
+            outcome = JobOutcome(job, dict.fromkeys(job.checks, undecided) | {ALWAYS: liveness or undecided})
+            result, per_node, node = job_result(outcome), job.world_size // job.nodes, self._cluster.node
             if liveness:
                 result.status, liveness = "fail", None  # whatever `expect` says
             self._keep(result, rank_verdicts(outcome, result)[node * per_node : (node + 1) * per_node])

@@ -12,17 +12,17 @@ from harness.checks import baseline as baseline_check
 from harness.checks.base import Judgement, undecided, unverified
 from harness.errors import HarnessError, Interrupted, Unverified
 from harness.evidence.record import NotRecorded
-from harness.launch.fleet import Launcher
+from harness.launch.node_group import Launcher
 from harness.progress import Progress
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import Check, Finding, JobResult, Summary, worst
-from harness.runner import burn_in, setting
+from harness.runner import burn_in, job_env
 from harness.runner.logs import Logs
 from harness.runner.placement import Machines
 from harness.runner.runs import JobRuns
 from harness.runner.script_start import StartAgain
 from harness.runner.signals import Signals
-from harness.runner.verdicts import Outcome, job_result, rank_verdicts
+from harness.runner.verdicts import JobOutcome, job_result, rank_verdicts
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
 from harness.scenario.secrets import Secrets
@@ -61,25 +61,25 @@ class _Rounds:
     progress: Progress
     signals: Signals
 
-    def run(self, job: Job, baseline: Summary | None = None) -> Outcome:
+    def run(self, job: Job, baseline: Summary | None = None) -> JobOutcome:
         try:
             return self._try(job, baseline)
         except StartAgain as again:
             return self.run(again.job, baseline)
 
-    def _try(self, job: Job, baseline: Summary | None) -> Outcome:
+    def _try(self, job: Job, baseline: Summary | None) -> JobOutcome:
         with ExitStack() as stack:
             try:
                 with self.signals.interruptible():
                     if job.duration:
                         self.logs.clear()
-                    job = setting.sized(job, self.launcher)
-                    fleet = stack.enter_context(self.launcher.fleet(job))
-                    runs = JobRuns(job, fleet, setting.resolve(job, fleet), self.logs, self.progress)
+                    job = job_env.sized(job, self.launcher)
+                    node_group = stack.enter_context(self.launcher.node_group(job))
+                    runs = JobRuns(job, node_group, job_env.resolve(job, node_group), self.logs, self.progress)
                     stack.callback(runs.close)
-                    outcome = Outcome(job, machines=Machines.of(fleet, runs.setting))
+                    outcome = JobOutcome(job, machines=Machines.of(node_group, runs.job_env))
             except (HarnessError, Interrupted) as obstacle:
-                outcome = Outcome(job, dict.fromkeys(job.checks, _undecided(obstacle)))
+                outcome = JobOutcome(job, dict.fromkeys(job.checks, _undecided(obstacle)))
             else:
                 _judge_checks(outcome, runs, self.progress, self.signals)
             if baseline is not None:
@@ -87,7 +87,7 @@ class _Rounds:
                 so_far = job_result(outcome)
 
                 def measure_again(name: str) -> Check:
-                    judgement = _judge(name, job, JobRuns(job, fleet, runs.setting, self.logs, self.progress))
+                    judgement = _judge(name, job, JobRuns(job, node_group, runs.job_env, self.logs, self.progress))
                     return Check(name=name, status=judgement.status, metrics=judgement.metrics, series=judgement.series)
 
                 judge = partial(baseline_check.judge, job, so_far.checks, so_far.environment, earlier, measure_again)
@@ -95,7 +95,7 @@ class _Rounds:
         return outcome
 
 
-def _judge_checks(outcome: Outcome, runs: JobRuns, progress: Progress, signals: Signals) -> None:
+def _judge_checks(outcome: JobOutcome, runs: JobRuns, progress: Progress, signals: Signals) -> None:
     job, judged = outcome.job, {}
     names = sorted(job.checks, key=lambda name: name == ALWAYS)  # `liveness` looks back on all the runs
     for number, name in enumerate(names):
@@ -105,7 +105,7 @@ def _judge_checks(outcome: Outcome, runs: JobRuns, progress: Progress, signals: 
         judged[name] = _judged(partial(_judge, name, job, runs), signals)
     runs.close()
     outcome.judgements = {name: judged[name] for name in job.checks}
-    outcome.setting, outcome.runs = runs.setting, runs.so_far
+    outcome.job_env, outcome.runs = runs.job_env, runs.so_far
     outcome.mapped_cuda = any(script.maps_cuda for script in runs.scripts.values())
     outcome.notes = list(dict.fromkeys(note for script in runs.scripts.values() for note in script.notes()))
 

@@ -11,9 +11,9 @@ from harness.checks.base import Runs
 from harness.errors import UsageError
 from harness.evidence.instruments import InjectFaults, RecordTiming
 from harness.evidence.run import Run
-from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.launch import limits
-from harness.launch.fleet import Fleet
+from harness.launch.node_group import NodeGroup
 from harness.launch.supervisor import Supervisor
 
 VARIABLE = "HARNESS_PARALLEL_RUNS"
@@ -32,19 +32,23 @@ class FinishedRun:
 
 
 class ParallelRuns:
-    def __init__(self, fleet: Fleet, setting: Setting) -> None:
-        self._fleet, self._setting = fleet, setting
+    def __init__(self, node_group: NodeGroup, job_env: JobEnv) -> None:
+        self._node_group, self._job_env = node_group, job_env
         self._started: dict[str, Future[FinishedRun]] = {}
         self._cancelled = threading.Event()
         self._cleanup = ExitStack()
 
     def start(self, specs: Sequence[RunSpec], at_once: int) -> None:
-        """All fork servers are set up before the first thread starts, because the fleets share them."""
-        fleets = [self._fleet.side_fleet(spec, self._setting) for spec in specs]
-        ready = [(spec, self._cleanup.enter_context(fleet)) for spec, fleet in zip(specs, fleets, strict=True) if fleet]
+        """All fork servers are set up before the first thread starts, because the node groups share them."""
+        node_groups = [self._node_group.side_group(spec, self._job_env) for spec in specs]
+        ready = [
+            (spec, self._cleanup.enter_context(node_group))
+            for spec, node_group in zip(specs, node_groups, strict=True)
+            if node_group
+        ]
         executor = self._cleanup.enter_context(ThreadPoolExecutor(at_once))
-        for spec, fleet in ready:
-            self._started[spec.model_dump_json()] = executor.submit(self._run, spec, fleet)
+        for spec, node_group in ready:
+            self._started[spec.model_dump_json()] = executor.submit(self._run, spec, node_group)
 
     def take(self, spec: RunSpec) -> FinishedRun | None:
         """Waits for it. None if it was not started."""
@@ -60,19 +64,19 @@ class ParallelRuns:
             started.cancel()
         self._cleanup.close()
 
-    def _run(self, spec: RunSpec, fleet: Fleet) -> FinishedRun:
+    def _run(self, spec: RunSpec, node_group: NodeGroup) -> FinishedRun:
         output: list[tuple[int, bytes]] = []
-        supervisor = Supervisor(fleet, spec, self._setting, lambda rank, text: output.append((rank, text)))
+        supervisor = Supervisor(node_group, spec, self._job_env, lambda rank, text: output.append((rank, text)))
         return FinishedRun(supervisor.run(self._cancelled), output)
 
 
-def runs_at_once(main: Run, setting: Setting) -> int:
+def runs_at_once(main: Run, job_env: JobEnv) -> int:
     """How many runs like the main one this machine has room for."""
-    choice = setting.env.get(VARIABLE) or os.environ.get(VARIABLE) or "auto"
+    choice = job_env.env.get(VARIABLE) or os.environ.get(VARIABLE) or "auto"
     if choice != "auto" and not (choice.isascii() and choice.isdigit() and int(choice) > 0):
         raise UsageError(f"{VARIABLE} is {choice!r}; use auto, or a number from 1 up")
     # Each run has a private copy of the user's folders, but all of them share whatever lies outside.
-    if setting.device != "cpu" or not main.complete or any(rank.outside_writes for rank in main.ranks):
+    if job_env.device != "cpu" or not main.complete or any(rank.outside_writes for rank in main.ranks):
         return 1
     if choice != "auto":
         return int(choice)
@@ -107,7 +111,7 @@ class _Preview:
     """Gives a judge the runs that exist, and stops it at the first that does not."""
 
     def __init__(self, runs: Runs, main_run: Run) -> None:
-        self.setting, self.main, self.shares_files = runs.setting, runs.main, runs.shares_files
+        self.job_env, self.main, self.shares_files = runs.job_env, runs.main, runs.shares_files
         self.so_far = runs.so_far
         self.wanted: list[RunSpec] = []
         self._main_run = main_run

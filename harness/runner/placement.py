@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from harness import wording
 from harness.errors import Unverified
 from harness.evidence.run import Run
-from harness.evidence.spec import Setting
-from harness.launch.fleet import Fleet, Hardware
+from harness.evidence.spec import JobEnv
+from harness.launch.node_group import Hardware, NodeGroup
 from harness.results.verdict import Finding, Placement
 from harness.scenario.job import Job
 
@@ -23,20 +23,20 @@ class Machines:
     idle_nodes: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, fleet: Fleet, setting: Setting) -> "Machines":
+    def of(cls, node_group: NodeGroup, job_env: JobEnv) -> "Machines":
         with suppress(Unverified):  # a job on the CPU runs beside a broken driver too
-            return cls(fleet.hardware(setting), fleet.idle_nodes)
-        return cls((), fleet.idle_nodes)
+            return cls(node_group.hardware(job_env), node_group.idle_nodes)
+        return cls((), node_group.idle_nodes)
 
-    def idle(self, job: Job, setting: Setting | None, runs: Sequence[Run]) -> list[str]:
+    def idle(self, job: Job, job_env: JobEnv | None, runs: Sequence[Run]) -> list[str]:
         """In words."""
-        if setting is None or not runs:
+        if job_env is None or not runs:
             return []
         # A script that stays on the CPU is never given the number of a GPU.
         on_gpus = any(str(rank.environment.get("device")).startswith("cuda:") for run in runs for rank in run.ranks)
         idle = [f"node {node} ({host})" for node, host in self.idle_nodes.items()]
         for machine in self.hardware:
-            nodes = machine.nodes if setting.backend == "nccl" else 1
+            nodes = machine.nodes if job_env.backend == "nccl" else 1
             if unused := range(on_gpus * nodes * job.world_size // job.nodes, machine.gpus):
                 gpus = f"GPUs {unused[0]} to {unused[-1]}" if len(unused) > 2 else wording.numbered("GPU", unused)
                 idle.append(f"{gpus} of {machine.host}")

@@ -12,9 +12,9 @@ from harness.checks.training import main_spec
 from harness.errors import HarnessError, Unverified
 from harness.evidence.assignment import REFUSAL_HINT
 from harness.evidence.run import Ended, Event, Protected, Run
-from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.evidence.training import Step
-from harness.launch.fleet import Fleet
+from harness.launch.node_group import NodeGroup
 from harness.launch.supervisor import Supervisor
 from harness.progress import Progress
 from harness.runner.logs import Logs
@@ -27,20 +27,20 @@ _KEPT_OUTPUT = 8192
 
 
 class JobRuns:
-    def __init__(self, job: Job, fleet: Fleet, setting: Setting, logs: Logs, progress: Progress) -> None:
-        self.setting = setting
-        declared = (CHECKS[name].recorders(job, options, setting) for name, options in job.checks.items())
-        self.main = main_spec(job, setting, itertools.chain.from_iterable(declared))
-        self.shares_files = fleet.shares_files
+    def __init__(self, job: Job, node_group: NodeGroup, job_env: JobEnv, logs: Logs, progress: Progress) -> None:
+        self.job_env = job_env
+        declared = (CHECKS[name].recorders(job, options, job_env) for name, options in job.checks.items())
+        self.main = main_spec(job, job_env, itertools.chain.from_iterable(declared))
+        self.shares_files = node_group.shares_files
         self.so_far: list[Run] = []
         self.asked: list[Run] = []  # with repeats, so that the runner can tell which check used which
         self.scripts: dict[tuple[str | None, str | None], ScriptStart] = {}
         self.checks_ahead: Sequence[str] = ()  # those that have yet to be judged, whose runs may start early
         self._job = job
-        self._fleet, self._logs, self._progress = fleet, logs, progress
+        self._node_group, self._logs, self._progress = node_group, logs, progress
         self._told_exposure = False
         self._known: dict[str, Run] = {}
-        self._parallel = ParallelRuns(fleet, setting)
+        self._parallel = ParallelRuns(node_group, job_env)
 
     def get(self, spec: RunSpec) -> Run:
         key = spec.model_dump_json()
@@ -62,13 +62,13 @@ class JobRuns:
         return run
 
     def share(self, folder: str, with_all: bool) -> None:
-        self._fleet.share(folder, with_all)
+        self._node_group.share(folder, with_all)
 
     def close(self) -> None:
         self._parallel.close()
 
     def _start_next_runs(self, main: Run) -> None:
-        if (at_once := runs_at_once(main, self.setting)) < 2 or not self.checks_ahead:
+        if (at_once := runs_at_once(main, self.job_env)) < 2 or not self.checks_ahead:
             return
         judges = [partial(CHECKS[name].judge, self._job, self._job.checks[name]) for name in self.checks_ahead]
         wanted = filter(may_run_in_parallel, next_runs(judges, self, main))
@@ -81,7 +81,7 @@ class JobRuns:
         if not (isinstance(program, Training) and program.is_user_script):
             return None
         if (key := (program.script, program.module)) not in self.scripts:
-            self.scripts[key] = ScriptStart(self._job, self.setting, self._run)
+            self.scripts[key] = ScriptStart(self._job, self.job_env, self._run)
         return self.scripts[key]
 
     def _run(self, spec: RunSpec) -> Run:
@@ -93,7 +93,7 @@ class JobRuns:
             self._parallel.wait_until_idle()
             failure = explain(self._logged(spec, early.replay_output))[0].message if early else ""
             run = self._logged(
-                spec, lambda log: Supervisor(self._fleet, spec, self.setting, log, self._tell_progress).run()
+                spec, lambda log: Supervisor(self._node_group, spec, self.job_env, log, self._tell_progress).run()
             )
         except OSError as error:
             raise HarnessError(f"cannot run {wording.count(spec.world_size, 'rank')}: {error}") from error

@@ -6,7 +6,7 @@ from dataclasses import replace
 from harness import wording
 from harness.evidence.instruments import CudaOnCpu, RecordCudaAmp, RecordForReplay, ShareGpus
 from harness.evidence.run import Run
-from harness.evidence.spec import RunSpec, Setting, Spawning, Training
+from harness.evidence.spec import JobEnv, RunSpec, Spawning, Training
 from harness.runner import cuda
 from harness.scenario.job import Job
 
@@ -19,10 +19,10 @@ class StartAgain(BaseException):
 
 
 class ScriptStart:
-    def __init__(self, job: Job, setting: Setting, start: Callable[[RunSpec], Run]) -> None:
-        self._job, self._setting, self._start = job, setting, start
-        self.maps_cuda = job.cuda_on_cpu == "on" and setting.device == "cpu"
-        self._may_map = job.cuda_on_cpu == "auto" and setting.device == "cpu"
+    def __init__(self, job: Job, job_env: JobEnv, start: Callable[[RunSpec], Run]) -> None:
+        self._job, self._job_env, self._start = job, job_env, start
+        self.maps_cuda = job.cuda_on_cpu == "on" and job_env.device == "cpu"
+        self._may_map = job.cuda_on_cpu == "auto" and job_env.device == "cpu"
         self._gpus_when_alone: int | None = None
         self._spawning: Spawning | None = None
         self._starts_helpers = False
@@ -43,9 +43,9 @@ class ScriptStart:
         self._lost_mixed_precision |= cuda.lost_mixed_precision(run)
         # Where the ranks got along with the stand-in, one process that complains of GPUs wants more of them.
         stood_in = self.maps_cuda and (spec.counts_for_liveness or not _is_alone(spec))
-        if self._setting.device == "cpu":
+        if self._job_env.device == "cpu":
             return cuda.excuse(run, stood_in)
-        if self._setting.backend == "gloo" and spec.counts_for_liveness and (why := cuda.why_sharing_failed(run)):
+        if self._job_env.backend == "gloo" and spec.counts_for_liveness and (why := cuda.why_sharing_failed(run)):
             if self._job.device == "auto":
                 raise StartAgain(replace(self._job, device="cpu", why_on_cpu=why))
             cuda.excuse_sharing(run)
@@ -62,7 +62,7 @@ class ScriptStart:
             notes.append(
                 f"The script starts {ranks} itself, so a world size of {self._job.asked_world_size} was not tested."
             )
-        if gpus := self._setting.shared_gpus:
+        if gpus := self._job_env.shared_gpus:
             notes.append(f"The ranks of a node shared {wording.count(gpus, 'GPU')}, and gloo stood in for NCCL.")
         if self._job.why_on_cpu:
             notes.append(f"The ranks could not share a GPU ({self._job.why_on_cpu}), so they ran on the CPU.")
@@ -140,10 +140,10 @@ class ScriptStart:
         program = spec.program.model_copy(update=learnt)
         if with_cuda:
             program = program.with_instruments(CudaOnCpu(gpus=self._gpus_when_alone if _is_alone(spec) else None))
-        elif self._setting.device == "cpu":
+        elif self._job_env.device == "cpu":
             program = program.with_instruments(RecordCudaAmp())
-        elif self._setting.shared_gpus and not _is_alone(spec):
-            program = program.with_instruments(ShareGpus(gpus=self._setting.shared_gpus))
+        elif self._job_env.shared_gpus and not _is_alone(spec):
+            program = program.with_instruments(ShareGpus(gpus=self._job_env.shared_gpus))
         return spec.model_copy(update={"program": program})
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import wording
 from harness.errors import HarnessError, UsageError
-from harness.launch.fleet import Launcher
+from harness.launch.node_group import Launcher
 from harness.progress import Progress
 from harness.report import write_reports
 from harness.results.folder import ResultsFolder

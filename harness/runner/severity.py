@@ -1,7 +1,12 @@
-"""`strict` and `accept`: which findings count against a job."""
+"""`strict`, `accept` and `expect`: which findings count against a job."""
 
-from harness.results.verdict import Check
-from harness.scenario.job import Job
+from collections.abc import Mapping, Sequence
+
+from harness.evidence.run import Run
+from harness.results.verdict import Check, Status
+from harness.scenario.job import Expectation, Job
+
+_ABOUT_SEVERAL_RANKS = ("node_lost", "slow_link", "slow_node")
 
 
 def apply_severity(job: Job, check: Check) -> Check:
@@ -30,3 +35,33 @@ def unused_accepts(job: Job, checks: list[Check]) -> list[str]:
         for name, code in job.accept
         if (name, code) not in met and (name in job.checks or not job.invocation.checks)
     ]
+
+
+def apply_expectation(
+    expect: Expectation, checks: Sequence[Check], runs_of: Mapping[str, Sequence[Run]], spoils_all_runs: bool
+) -> tuple[Status, str]:
+    """The job's status and message. Marks the failures that were expected."""
+    check = next(check for check in checks if check.name == expect.fail)
+    wanted = f"{expect.fail} to fail" + ("" if expect.rank is None else f" and name rank {expect.rank}")
+    if any(other.status == "error" for other in checks):
+        return "error", ""
+    if check.status == "unverified" and not any(other.status == "fail" for other in checks):
+        return "unverified", f"Expected {wanted}, but it could not be decided."
+    if check.status != "fail":
+        return "fail", f"Expected {wanted}, but its status is {check.status}."
+    first = check.findings[0]
+    named = first.ranks or [] if first.code in _ABOUT_SEVERAL_RANKS else [first.rank]
+    if expect.rank is not None and expect.rank not in named:
+        blamed = "could not tell which rank is at fault" if first.rank is None else f"named rank {first.rank}"
+        return "fail", f"Expected {wanted}, but it {blamed}."
+
+    # One fault trips several checks of the same run. A failure in another run was not expected.
+    spoiled = {id(run) for run in runs_of[check.name]}
+    for other in checks:
+        shares_run = any(id(run) in spoiled for run in runs_of.get(other.name, ()))
+        other.expected_failure = other.status == "fail" and (other is check or shares_run or spoils_all_runs)
+    if unexpected := [
+        other.name for other in checks if other.effective_status == "fail" and not other.expected_failure
+    ]:
+        return "fail", f"{expect.fail} failed as expected, but so did {unexpected[0]}, in a run of its own."
+    return "pass", f"Expected {wanted}, and it did."

@@ -14,12 +14,11 @@ from harness.checks.training import MAIN
 from harness.evidence.assignment import PROTECTIONS
 from harness.evidence.instruments import HARDWARE_FAULTS, Fault
 from harness.evidence.run import RankEvidence, Run
-from harness.evidence.spec import Setting
+from harness.evidence.spec import JobEnv
 from harness.evidence.training import PortableDigests, Weights
 from harness.results.verdict import Check, FileProtection, JobResult, Placement, RankVerdict, Status, worst
-from harness.runner.expectation import apply_expectation
 from harness.runner.placement import Machines, placed, placements_of
-from harness.runner.severity import apply_severity, unused_accepts
+from harness.runner.severity import apply_expectation, apply_severity, unused_accepts
 from harness.sandbox.folders import outermost
 from harness.scenario import rerun_command
 from harness.scenario.checklist import ALWAYS
@@ -30,12 +29,12 @@ _MOST_WRITES = 200
 
 
 @dataclass
-class Outcome:
+class JobOutcome:
     job: Job
     judgements: dict[str, Judgement] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     runs_of: dict[str, list[Run]] = field(default_factory=dict)  # by check
-    setting: Setting | None = None  # None if nothing could run
+    job_env: JobEnv | None = None  # None if nothing could run
     machines: Machines = field(default_factory=Machines)
     mapped_cuda: bool = False
     notes: list[str] = field(default_factory=list)  # on how the script was run
@@ -46,7 +45,7 @@ class Outcome:
         return sorted(runs, key=lambda run: (run.spec.name != MAIN, run.spec.copies))
 
 
-def job_result(outcome: Outcome) -> JobResult:
+def job_result(outcome: JobOutcome) -> JobResult:
     job = outcome.job
     built_in = job.workload if isinstance(job.workload, BuiltIn) else None
     placements = placements_of(outcome.whole_runs())
@@ -57,7 +56,7 @@ def job_result(outcome: Outcome) -> JobResult:
         status=status,
         message=" ".join(filter(None, [message, *(outcome.notes if status == "pass" else ())])),
         notes=outcome.notes,
-        idle=outcome.machines.idle(job, outcome.setting, outcome.runs),
+        idle=outcome.machines.idle(job, outcome.job_env, outcome.runs),
         scenario=str(job.source) if job.source else None,
         world_size=job.world_size,
         backend=_backend(outcome),
@@ -79,7 +78,7 @@ def job_result(outcome: Outcome) -> JobResult:
     )
 
 
-def rank_verdicts(outcome: Outcome, result: JobResult) -> list[RankVerdict]:
+def rank_verdicts(outcome: JobOutcome, result: JobResult) -> list[RankVerdict]:
     runs = outcome.whole_runs()
     verdicts = []
     for rank in range(result.world_size):
@@ -136,7 +135,7 @@ def _for_rank(check: Check, judgement: Judgement, rank: int) -> Check:
     return check.model_copy(update=own)
 
 
-def _status(outcome: Outcome, checks: list[Check]) -> tuple[Status, str]:
+def _status(outcome: JobOutcome, checks: list[Check]) -> tuple[Status, str]:
     job, checks = outcome.job, [check for check in checks if check.name != DURATION]
     status = worst(check.effective_status for check in checks)
     verified = [check for check in checks if check.effective_status == "pass" and check.name != ALWAYS]
@@ -152,19 +151,19 @@ def _status(outcome: Outcome, checks: list[Check]) -> tuple[Status, str]:
     return status, message
 
 
-def _backends_used(outcome: Outcome) -> set[str]:
+def _backends_used(outcome: JobOutcome) -> set[str]:
     return {rank.joined.backend for run in outcome.runs for rank in run.ranks if rank.joined}
 
 
-def _backend(outcome: Outcome) -> str:
+def _backend(outcome: JobOutcome) -> str:
     """`auto` leaves the choice to a script that makes one."""
     if outcome.job.backend == "auto" and len(used := _backends_used(outcome)) == 1:
         return used.pop()
-    return outcome.setting.backend if outcome.setting else outcome.job.backend
+    return outcome.job_env.backend if outcome.job_env else outcome.job.backend
 
 
-def _other_backend(outcome: Outcome) -> str | None:
-    wanted = outcome.setting.backend if outcome.setting else None
+def _other_backend(outcome: JobOutcome) -> str | None:
+    wanted = outcome.job_env.backend if outcome.job_env else None
     seen = _backends_used(outcome) - {wanted}
     if not seen or (outcome.job.backend == "auto" and outcome.job.is_script):
         return None
@@ -172,7 +171,7 @@ def _other_backend(outcome: Outcome) -> str | None:
     return f"The ranks used {other}, so {wanted} was not tested. Make the script use it, or --set backend={other}."
 
 
-def _faults_not_injected(outcome: Outcome) -> str | None:
+def _faults_not_injected(outcome: JobOutcome) -> str | None:
     for fault in outcome.job.hardware_faults if outcome.runs and all(run.complete for run in outcome.runs) else ():
         if not any(fault in rank.injected for run in outcome.runs for rank in run.ranks):
             check = "compute" if fault.kind == "corrupt" else "links"
@@ -187,7 +186,7 @@ def _faults_not_injected(outcome: Outcome) -> str | None:
     return f"The {missed[0].kind} fault at step {missed[0].step} was never injected: the run took {steps}."
 
 
-def _environment(outcome: Outcome, runs: list[Run], rank: int) -> dict[str, Any]:
+def _environment(outcome: JobOutcome, runs: list[Run], rank: int) -> dict[str, Any]:
     evidence = next((run.ranks[rank] for run in runs if run.ranks[rank].environment), None)
     if evidence is None:
         return {}
@@ -195,7 +194,7 @@ def _environment(outcome: Outcome, runs: list[Run], rank: int) -> dict[str, Any]
     return evidence.environment | (evidence.ended.settings if evidence.ended else {}) | mapped
 
 
-def _file_protection(outcome: Outcome) -> FileProtection | None:
+def _file_protection(outcome: JobOutcome) -> FileProtection | None:
     ranks = [rank for run in outcome.runs for rank in run.ranks]
     if not (seen := [rank.protected for rank in ranks if rank.protected]):
         return None
@@ -207,7 +206,7 @@ def _file_protection(outcome: Outcome) -> FileProtection | None:
     )
 
 
-def _weights_digest(outcome: Outcome) -> dict[str, str]:
+def _weights_digest(outcome: JobOutcome) -> dict[str, str]:
     main = next((run for run in outcome.runs if run.spec.name == MAIN and run.complete), None)
     if main is None or not all(rank.steps for rank in main.ranks):
         return {}

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from harness.evidence.instruments import HARDWARE_FAULTS, Fault
-from harness.evidence.spec import Determinism
+from harness.evidence.spec import DeterminismSpec
 from harness.workloads.shapes import Shape, data_parallel_size
 
 
@@ -77,7 +77,7 @@ class Job:
     backend: Literal["gloo", "nccl", "auto"] = "gloo"
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: cuda for nccl, cpu for gloo
     seed: int = 0
-    determinism: Determinism = field(default_factory=Determinism)
+    determinism: DeterminismSpec = field(default_factory=DeterminismSpec)
     timeout: float = 120
     env: Mapping[str, str] = field(default_factory=dict)
     nodes: int = 1

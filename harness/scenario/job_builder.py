@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.evidence.instruments import Fault
-from harness.evidence.spec import Determinism
+from harness.evidence.spec import DeterminismSpec
 from harness.scenario import limits
 from harness.scenario.job import BuiltIn, Expectation, Job, Script, Workload
 from harness.scenario.matrix import Cell
@@ -78,7 +78,7 @@ class JobBuilder:
             backend=values.get("backend", "gloo"),
             device=scenario.device,
             seed=values.get("seed", 0),
-            determinism=Determinism(
+            determinism=DeterminismSpec(
                 mode=determinism.mode or ("off" if written.is_script else "strict"),
                 cublas_workspace=determinism.cublas_workspace,
                 launch_blocking=determinism.launch_blocking,

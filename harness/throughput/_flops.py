@@ -11,14 +11,14 @@ from harness import torch_compat
 if TYPE_CHECKING:
     from torch.utils.flop_counter import FlopCounterMode
 
-Output = TypeVar("Output")
+OutputT = TypeVar("OutputT")
 _Shape = Sequence[int]
 
 
 def measure_flops(
     model: torch.nn.Module,
-    forward_fn: Callable[[], Output],
-    loss_fn: Callable[[Output], torch.Tensor] | None = None,
+    forward_fn: Callable[[], OutputT],
+    loss_fn: Callable[[OutputT], torch.Tensor] | None = None,
 ) -> int:
     """Count the FLOPs of `forward_fn()` and, with `loss_fn`, of the loss and the backward pass.
 

@@ -145,9 +145,9 @@ def test_a_barrier_that_does_not_wait(run):
         from harness.rank.probes import peers
 
         # Rank 0 arrives only after rank 1 has left, however loaded the machine is.
-        real, arrive = dist.barrier, peers.Meeting.arrive
+        real, arrive = dist.barrier, peers.StoreCounter.arrive
         dist.barrier = lambda **keywords: None if keywords else real()
-        peers.Meeting.arrive = lambda meeting: rank == 1 and arrive(meeting)
+        peers.StoreCounter.arrive = lambda counter: rank == 1 and arrive(counter)
     """
     finding = run(scenario(calls="barrier"), plant=plant).finding("collectives")
     assert (finding.code, finding.expected) == ("barrier_left_early", 2)

@@ -82,7 +82,7 @@ def judged(world_size, nodes, is_slow, again=None):
         return Run(spec, ranks)
 
     job = SimpleNamespace(world_size=world_size, nodes=nodes)
-    runs = SimpleNamespace(get=get, setting=SimpleNamespace(backend="nccl"))
+    runs = SimpleNamespace(get=get, job_env=SimpleNamespace(backend="nccl"))
     judgement = CHECKS["links"].judge(job, LinksOptions(), runs)
     return judgement.status, [(finding.code, finding.ranks) for finding in judgement.findings]
 

@@ -60,6 +60,6 @@ def test_gradient_that_one_rank_could_not_compare_is_no_pass(runs):
 
 def test_copies_that_stopped_early_are_no_pass_and_the_rerun_stops_there(runs):
     del runs["copies"].ranks[1].steps[5:]
-    runs["copies"].ranks[0].ended.how = "parked"
+    runs["copies"].ranks[0].ended.how = "stopped"
     judgement = runs.judge("parity")
     assert (judgement.reason, judgement.retry) == ("no_reference", ("--set", "workload.steps=5"))

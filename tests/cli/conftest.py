@@ -48,7 +48,7 @@ def harness(tmp_path, monkeypatch, capsys, launcher):
     """harness("a command line") runs it in this process, on the warm launcher, in a folder that holds train.py."""
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text(TRAIN)
-    monkeypatch.setattr("harness.launch.open_launcher", lambda name: nullcontext(launcher))
+    monkeypatch.setattr("harness.launch.open_launcher", lambda name, early_servers=0: nullcontext(launcher))
     # A fork server that starts here goes on to serve the tests that plant faults.
     monkeypatch.setenv("HARNESS_PRELOAD", "planting")
     monkeypatch.setenv("PYTHONPATH", str(PLANTS))

@@ -14,7 +14,7 @@ from engine import ROOT, made_by, wait_for
 
 from harness.checks import CATALOG
 from harness.launch import open_launcher
-from harness.launch.docker.layout import Layout
+from harness.launch.docker.container_spec import ContainerSpec
 from harness.progress import Progress
 from harness.results.folder import ResultsFolder
 from harness.runner import run_jobs
@@ -204,7 +204,7 @@ def test_nodes_ask_for_gpus_of_their_own(write, monkeypatch, visible, expected):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    (layout,) = Layout.of(*load_jobs([write({**ENDLESS, "backend": "nccl"})], CATALOG)).choices()
+    (layout,) = ContainerSpec.of(*load_jobs([write({**ENDLESS, "backend": "nccl"})], CATALOG)).choices()
     requests = [layout.container_options(node, rootless=False)["device_requests"] for node in (0, 1)]
     assert [request.device_ids for (request,) in requests] == expected
 

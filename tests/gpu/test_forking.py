@@ -1,4 +1,4 @@
-"""A node process must not have asked the driver anything, or CUDA would refuse to start in its forks."""
+"""A fork server must not have asked the driver anything, or CUDA would refuse to start in its forks."""
 
 import subprocess
 import sys

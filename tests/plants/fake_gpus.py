@@ -1,4 +1,4 @@
-"""Preloaded into a node process: the harness and the script see FAKE_GPUS cards, while tensors stay on the CPU.
+"""Preloaded into a fork server: the harness and the script see FAKE_GPUS cards, while tensors stay on the CPU.
 
 It keeps the rules that the harness could break: a device must exist, NCCL refuses two ranks on one, and
 CUDA_VISIBLE_DEVICES counts only until CUDA starts. It shows nothing of kernels, streams, timing or memory.
@@ -88,7 +88,7 @@ def install():
 
 def begin(original, assignment, output):
     original(assignment, output)
-    if assignment.setting.device == "cuda":
+    if assignment.job_env.device == "cuda":
         install()
 
 

@@ -1,19 +1,19 @@
-"""Preloaded into the tests' node processes: runs a scenario folder's `plant.py` in each rank, before its program."""
+"""Preloaded into the tests' fork servers: runs a scenario folder's `plant.py` in each rank, before its program."""
 
 from pathlib import Path
 
 from harness.rank.main import _Rank
 
-_run = _Rank._run
+_run = _Rank._run_program
 
 
 def _run_with_plant(rank):
-    plant = Path(rank._assignment.setting.folder, "plant.py")
+    plant = Path(rank._assignment.job_env.folder, "plant.py")
     if plant.exists():
         names = {"rank": rank._assignment.rank, "spec": rank._assignment.spec}
-        names["describe_again"] = lambda: rank._use(rank._device)  # after a plant has changed the environment
+        names["describe_again"] = lambda: rank._report_device(rank._device)  # after a plant has changed the environment
         exec(compile(plant.read_text(), plant, "exec"), names)
     _run(rank)
 
 
-_Rank._run = _run_with_plant
+_Rank._run_program = _run_with_plant

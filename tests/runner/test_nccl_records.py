@@ -6,7 +6,7 @@ from harness.checks.liveness import blame
 from harness.evidence.position import Position
 from harness.evidence.run import Exited, RankEvidence, Snapshot
 from harness.launch import stall
-from harness.launch.output import Output
+from harness.launch.output import OutputBuffer
 from harness.rank import flight_recorder
 
 MEMBERS = {"0": [0, 1], "1": [2, 5]}
@@ -57,7 +57,7 @@ def test_a_slow_new_group_is_left_to_the_timeout(pending):
 
 
 def test_the_watchdog_is_recognised_above_its_backtraces():
-    output = Output()
+    output = OutputBuffer()
     output.take(b"[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)\n")
     for _ in range(2):
         output.take(b"Exception raised from checkTimeout at ProcessGroupNCCL.cpp:688 (most recent call first):\n")

@@ -40,7 +40,7 @@ def with_package(run, planting, site_packages, monkeypatch):
 @pytest.fixture(autouse=True)
 def one_folder(monkeypatch):
     """A scenario with `env` gets fork servers for its own folder. These tests have no relative path, and share them."""
-    monkeypatch.setattr("harness.launch.fork_server_pool._working_folder", lambda setting: None)
+    monkeypatch.setattr("harness.launch.fork_server_pool._working_folder", lambda job_env: None)
 
 
 def test_a_plain_package_is_imported_once_and_its_output_is_kept(with_package):

@@ -6,9 +6,9 @@ import pytest
 
 from harness.checks import CATALOG
 from harness.errors import UsageError
-from harness.launch.fleet import Hardware
+from harness.launch.node_group import Hardware
+from harness.runner.job_env import sized
 from harness.runner.placement import Machines
-from harness.runner.setting import sized
 from harness.scenario import load_jobs
 
 
@@ -16,7 +16,7 @@ class Cluster:
     def __init__(self, gpus):
         self.gpus = gpus
 
-    def gpus_of_nodes(self, job, setting):
+    def gpus_of_nodes(self, job, job_env):
         return self.gpus
 
 

@@ -129,7 +129,7 @@ class Planner:
 
 def judge(job: Job, options: CollectivesOptions, runs: Runs) -> Judgement:
     planner = Planner(
-        runs.setting.backend, job.world_size, options.ops, options.dtypes, options.sizes, options.exhaustive
+        runs.job_env.backend, job.world_size, options.ops, options.dtypes, options.sizes, options.exhaustive
     )
     return judge_plan("collectives", job, planner.cases(options.calls, options.traps), runs)
 

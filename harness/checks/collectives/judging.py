@@ -25,7 +25,7 @@ class CaseReport:
 
 
 def judge_plan(name: str, job: Job, plan: Sequence[CollectiveCase], runs: Runs) -> Judgement:
-    backend, device = runs.setting.backend, runs.setting.device
+    backend, device = runs.job_env.backend, runs.job_env.device
     cases = [case for case in plan if is_supported(case, backend, device)]
     unsupported = [case for case in plan if not is_supported(case, backend, device)]
     if not _proves_something(cases):

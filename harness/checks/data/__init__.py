@@ -156,7 +156,7 @@ def _samples_in_epoch(rank: RankEvidence) -> int:
 
 
 def _samples_of_one_process(job: Job, runs: Runs, steps: int) -> int:
-    program = training_program(job, runs.setting, world_size=1, steps=steps).with_instruments(RecordPhases())
+    program = training_program(job, runs.job_env, world_size=1, steps=steps).with_instruments(RecordPhases())
     run = try_run(
         runs, RunSpec(name="an epoch of one process", world_size=1, program=program, counts_for_liveness=False)
     )

@@ -171,7 +171,7 @@ def _repeats_on_purpose(job: Job, runs: Runs, ranks: Sequence[RankEvidence]) -> 
 
 def _indices_of_one_process(job: Job, runs: Runs) -> list[int]:
     """Its indices, if it keeps its sampler. Many scripts use such a sampler only with several ranks."""
-    program = training_program(job, runs.setting, world_size=1).with_instruments(RecordSamples())
+    program = training_program(job, runs.job_env, world_size=1).with_instruments(RecordSamples())
     with suppress(Unverified):
         run = runs.get(RunSpec(name="one process", world_size=1, program=program, counts_for_liveness=False))
         if (batches := _first_epoch(run.ranks[0])) and batches[0].custom_sampler:
@@ -200,7 +200,7 @@ def _hold_same_data(job: Job, runs: Runs, pair: Sequence[RankEvidence]) -> bool 
         return False
     spread = (number * 7919 * (size // _PROBED + 1) % size for number in range(_PROBED)) if size else ()
     probe = ProbeDataset(size=size, indices=sorted({*spread}) or list(firsts[0].indices or ())[:_PROBED])
-    program = training_program(job, runs.setting, steps=1).with_instruments(probe)
+    program = training_program(job, runs.job_env, steps=1).with_instruments(probe)
     run = runs.get(RunSpec(name="dataset", world_size=job.world_size, program=program, counts_for_liveness=False))
     probed = [run.ranks[rank.rank] for rank in pair]
     if not all(rank.has(ProbedDataset) and rank[ProbedDataset].samples for rank in probed):

@@ -14,7 +14,7 @@ from harness.errors import Unverified
 from harness.evidence.instruments import RecordCollectives, Recorder, RecordForReplay, RecordPhases
 from harness.evidence.phases import Phases
 from harness.evidence.run import Run
-from harness.evidence.spec import Setting, Training
+from harness.evidence.spec import JobEnv, Training
 from harness.evidence.training import Gradients, Layout, Weights
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
@@ -28,7 +28,7 @@ class LivenessOptions(Options):
     short_epochs: bool = Field(True, description="Run once more with short datasets if no epoch ended in the steps.")
 
 
-def recorders(job: Job, options: LivenessOptions, setting: Setting) -> list[Recorder]:
+def recorders(job: Job, options: LivenessOptions, job_env: JobEnv) -> list[Recorder]:
     return [RecordPhases()] * job.is_script
 
 
@@ -50,13 +50,13 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judgement:
         if finding := _no_training(run):
             return failed([finding])
         _require_all_trained(run)
-    parked = [len(rank.steps) for run in counted for rank in run.ranks if rank.ended and rank.ended.how == "parked"]
+    stopped = [len(rank.steps) for run in counted for rank in run.ranks if rank.ended and rank.ended.how == "stopped"]
     ranks = wording.count(job.world_size, "rank")
     headline, more = f"{ranks} ran to the end", [f"No rank crashed or hung in {wording.count(len(counted), 'run')}."]
-    if parked and job.is_script:
-        headline = f"{ranks} ran until the harness stopped them at step {max(parked)}"
-        headline = headline if job.world_size > 1 else f"1 rank ran until the harness stopped it at step {max(parked)}"
-        more.append(f"What the script does after step {max(parked)} was not checked. Raise --steps to see more.")
+    if stopped and job.is_script:
+        headline = f"{ranks} ran until the harness stopped them at step {max(stopped)}"
+        headline = headline if job.world_size > 1 else f"1 rank ran until the harness stopped it at step {max(stopped)}"
+        more.append(f"What the script does after step {max(stopped)} was not checked. Raise --steps to see more.")
     if job.is_script and (main := next((run for run in counted if run.spec.name == MAIN), None)):
         short = short_run.short_run(job, runs)
         if short is None:

@@ -155,7 +155,7 @@ def _mismatch(run: Run) -> Finding:
         culprits = odd or (callers if len(groups) > 1 else [])
         if left:
             hint = "Does one rank stop on a condition that only it sees? Broadcast the decision, so that all stop."
-    if any(map(is_parked, run.ranks)) and run.outcome == "deadlocked":
+    if any(map(is_stopped, run.ranks)) and run.outcome == "deadlocked":
         culprits = [rank for rank in run.ranks if not rank.gone]
         hint = "The others trained on without that call. Every rank must call the wrapped model equally often."
     if left and 2 * len(left) <= len(run.ranks):
@@ -197,7 +197,7 @@ def _same_place_hint(run: Run) -> str:
 def _by_place(run: Run) -> list[list[int]]:
     def place(rank: RankEvidence) -> tuple[object, ...]:
         position = position_of(rank)
-        return has_left(rank), is_parked(rank), position.location, position.activity
+        return has_left(rank), is_stopped(rank), position.location, position.activity
 
     return group_ranks_by((rank.rank, place(rank)) for rank in run.ranks)
 
@@ -244,11 +244,11 @@ def has_failed(rank: RankEvidence) -> bool:
 
 
 def has_left(rank: RankEvidence) -> bool:
-    return rank.done and not has_failed(rank) and not is_parked(rank)
+    return rank.done and not has_failed(rank) and not is_stopped(rank)
 
 
-def is_parked(rank: RankEvidence) -> bool:
-    return rank.ended is not None and rank.ended.how == "parked"
+def is_stopped(rank: RankEvidence) -> bool:
+    return rank.ended is not None and rank.ended.how == "stopped"
 
 
 def _at(rank: RankEvidence) -> str:
@@ -263,7 +263,7 @@ def doing(ranks: list[RankEvidence]) -> str:
     was = "was" if len(ranks) == 1 else "were"
     if has_left(first):
         return f"{who} had ended"
-    if is_parked(first):
+    if is_stopped(first):
         return f"{who} had reached the step limit"
     if place.in_collective:
         return f"{who} called {place.activity}{_at(first)}"

@@ -21,7 +21,7 @@ from harness.checks.training import get_training_run, require_training, training
 from harness.errors import Unverified
 from harness.evidence.instruments import Recorder, RecordForReplay, RecordMicroBatches, TraceOperators
 from harness.evidence.replay import Replayed
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import JobEnv, RunSpec
 from harness.evidence.training import Samples, Weights
 from harness.results.verdict import ChartSpec, Finding
 from harness.scenario.job import Job
@@ -34,11 +34,11 @@ class ParityOptions(Options):
     )
 
 
-def recorders(job: Job, options: ParityOptions, setting: Setting) -> Iterator[Recorder]:
+def recorders(job: Job, options: ParityOptions, job_env: JobEnv) -> Iterator[Recorder]:
     if job.world_size > 1:
         yield from (*trial.RECORDERS, RecordMicroBatches())
         # Recording would disturb the timing of a GPU's steps, and the memory that `compare` measures.
-        if setting.device == "cpu" and "compare" not in job.checks:
+        if job_env.device == "cpu" and "compare" not in job.checks:
             yield RecordForReplay(folder=trial.SHARED_FOLDER, max_bytes=options.max_scratch)
 
 
@@ -224,7 +224,7 @@ def _with_wrong_device(job: Job, runs: Runs, finding: Finding) -> Finding:
 
 def _by_known_answers(job: Job, runs: Runs) -> tuple[list[int], str]:
     options = ComputeOptions.model_validate(job.checks.get("compute", {}))
-    run = try_run(runs, compute.spec(job, options, runs.setting))
+    run = try_run(runs, compute.spec(job, options, runs.job_env))
     named = [one for one in (compute.wrong_results(run) if run else ()) if one.rank is not None]
     if not named:
         return [], ""
@@ -233,9 +233,9 @@ def _by_known_answers(job: Job, runs: Runs) -> tuple[list[int], str]:
 
 def _by_training_alone(job: Job, runs: Runs) -> tuple[list[int], str]:
     """For a fault that only this workload's own kernels meet."""
-    if job.world_size < 3 or (runs.setting.device == "cuda" and job.determinism.mode != "strict"):
+    if job.world_size < 3 or (runs.job_env.device == "cuda" and job.determinism.mode != "strict"):
         return [], ""
-    program = training_program(job, runs.setting, world_size=1)
+    program = training_program(job, runs.job_env, world_size=1)
     spec = RunSpec(
         name="each rank alone", world_size=job.world_size, program=program, counts_for_liveness=False, copies=True
     )

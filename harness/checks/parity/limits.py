@@ -76,7 +76,7 @@ def _suspects(trial: Trial, steps: list[Measured]) -> list[Measured]:
     mismatches = [step for step in steps if step.mismatches and not step.one_sided and not step.unclipped_ratio]
     if trial.is_joined:
         return [step for step in mismatches if not step.obstacle]
-    on_gpu = trial.recording.runs.setting.device == "cuda"
+    on_gpu = trial.recording.runs.job_env.device == "cuda"
     return [step for step in mismatches if on_gpu and step.obstacle and step.error < _COARSEST_FOR_SCRIPTS]
 
 

@@ -166,7 +166,7 @@ def record(job: Job, runs: Runs, max_bytes: int | None, *switches: Intervention)
         folder = "-".join([SHARED_FOLDER, *(type(switch).__name__ for switch in switches)])
         faults = instruments.InjectFaults(faults=[fault for fault in job.faults if fault.kind in ("nan", "bitflip")])
         recorder = RecordForReplay(folder=folder, max_bytes=max_bytes)
-        program = training_program(job, runs.setting).with_instruments(*RECORDERS, recorder, faults, *switches)
+        program = training_program(job, runs.job_env).with_instruments(*RECORDERS, recorder, faults, *switches)
         spec = RunSpec(name="recording", world_size=job.world_size, program=program, counts_for_liveness=False)
         recording = Recording(job, runs, runs.get(spec), folder, switches)
     if not recording.steps and recording.shortage:
@@ -206,7 +206,7 @@ def in_full_precision(as_written: Recording, max_bytes: int | None, *switches: I
         recording = record(job, runs, max_bytes, *switches, instruments.UseFullPrecision())
         if recording.run.complete:
             return recording
-    if runs.setting.device == "cuda":
+    if runs.job_env.device == "cuda":
         switches += (instruments.UseFullPrecision(keep_autocast=True),)
     return record(job, runs, max_bytes, *switches)
 
@@ -217,7 +217,7 @@ def _replay(recording: Recording, replay: Replay, name: str, steps: int | None =
         raise recording.failure() or Unverified("no_steps", "a rank took no optimizer step in the recorded run")
     if is_joined or any(info.sharded for info in tensors_of(recording.run.ranks[0]).values()):
         runs.share(recording.folder, with_all=not is_joined)
-    program = training_program(job, runs.setting, world_size=1, steps=steps or recording.steps)
+    program = training_program(job, runs.job_env, world_size=1, steps=steps or recording.steps)
     spec = RunSpec(
         name=name,
         world_size=1 if is_joined else job.world_size,

@@ -58,7 +58,7 @@ def _trace_buffers(
     job: Job, runs: Runs, suspect: _Split, is_ignored: Callable[[str], bool], examined: Examined
 ) -> None:
     """Many buffers differ and do no harm, such as counters and caches. A second run follows which reach the loss."""
-    program = training_program(job, runs.setting).with_instruments(RecordUntrainedModels(), RecordBufferReads())
+    program = training_program(job, runs.job_env).with_instruments(RecordUntrainedModels(), RecordBufferReads())
     traced = runs.get(RunSpec(name="buffers", world_size=job.world_size, program=program, counts_for_liveness=False))
     if split := next(_splits(job, traced, _read_buffers, is_ignored), None):
         overwritten = ", and DistributedDataParallel then overwrites it with rank 0's" * traced.ranks[0][Layout].ddp

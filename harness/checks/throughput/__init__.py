@@ -189,7 +189,7 @@ def _flops_per_sample(job: Job, runs: Runs, main: Run) -> float | None:
     if isinstance(workload, BuiltIn):  # the whole batch may not fit on one device
         workload = replace(workload, global_batch=workload.global_batch // job.data_parallel_size)
     optimizers = len({step.optimizer for step in main.ranks[0].steps})
-    program = training_program(job, runs.setting, workload, world_size=1, steps=optimizers).with_instruments(
+    program = training_program(job, runs.job_env, workload, world_size=1, steps=optimizers).with_instruments(
         RecordFlops(), RecordSamples()
     )
     try:

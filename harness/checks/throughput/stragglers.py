@@ -124,7 +124,7 @@ def _slow_again(job: Job, runs: Runs, rule: StragglerRule) -> set[int]:
     """A short streak may be a busy machine, or a checkpoint at the last step. A second, longer run tells."""
     longer = replace(job.workload, steps=job.workload.steps + rule.steps)
     faults = InjectFaults(faults=[fault for fault in job.faults if fault.kind == "slow"])
-    program = training_program(job, runs.setting, longer).with_instruments(RecordTiming(), faults)
+    program = training_program(job, runs.job_env, longer).with_instruments(RecordTiming(), faults)
     run = runs.get(RunSpec(name="straggler", world_size=job.world_size, program=program, counts_for_liveness=False))
     # A script that ends by itself cannot be made to go on, so there two steps have to do.
     return {slow.rank for slow in slow_steps(run, rule) if slow.count >= rule.steps or _last_two(slow, longer.steps)}

@@ -12,7 +12,7 @@ import xxhash
 from pydantic_core import to_jsonable_python
 
 from harness import wording
-from harness.evidence.spec import RunSpec, Setting, Training
+from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.scenario.job import Invocation, Job, Script
 
 Facts = dict[str, str]  # what is compared -> its version or digest
@@ -47,13 +47,13 @@ def differences(facts: Mapping[int, Facts]) -> list[str]:
     return found
 
 
-def localize(job: Job, spec: RunSpec, setting: Setting) -> tuple[RunSpec, Setting]:
+def localize(job: Job, spec: RunSpec, job_env: JobEnv) -> tuple[RunSpec, JobEnv]:
     """A run as node 0 describes it, with the paths of this node's own `job`."""
     if isinstance(spec.program, Training) and spec.program.script:
-        moved = os.path.normpath(job.folder / os.path.relpath(spec.program.script, setting.folder))
+        moved = os.path.normpath(job.folder / os.path.relpath(spec.program.script, job_env.folder))
         if os.path.isfile(moved):
             spec = spec.model_copy(update={"program": spec.program.model_copy(update={"script": moved})})
-    return spec, setting.model_copy(update={"folder": str(job.folder), "cwd": os.getcwd()})
+    return spec, job_env.model_copy(update={"folder": str(job.folder), "cwd": os.getcwd()})
 
 
 def _without_place(job: Job) -> Any:

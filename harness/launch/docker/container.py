@@ -1,4 +1,4 @@
-"""One node's container: the line through its standard streams, and what the engine says has become of it."""
+"""One node's container: the connection through its standard streams, and what the engine says has become of it."""
 
 import socket
 import threading
@@ -11,7 +11,7 @@ from docker.models.containers import Container
 from docker.utils.socket import STDOUT, frames_iter
 
 from harness.launch.docker.engine import ENGINE_ERRORS
-from harness.launch.remote.line import Line
+from harness.launch.remote.connection import NodeConnection
 from harness.launch.remote.peer import Peer
 
 _EXAMINE_EVERY = 0.5  # seconds
@@ -22,7 +22,7 @@ _KEPT_OF_STDERR = 4000
 
 class ContainerPeer(Peer):
     def __init__(self, node: int, container: Container, network: str) -> None:
-        """Starts the container. The line is not on its network, so a node that is cut off can still be reached."""
+        """Starts the container. The connection is not on its network, so a node that is cut off is still reached."""
         self.container, self._network = container, network
         self._stderr = bytearray()
         self._examined_at = 0.0
@@ -35,7 +35,7 @@ class ContainerPeer(Peer):
             _close(stream, attached)
             raise
         ours, bridge = socket.socketpair()
-        super().__init__(node, Line(ours))
+        super().__init__(node, NodeConnection(ours))
         threading.Thread(target=self._bridge, args=(bridge, stream, attached), daemon=True).start()
 
     @property
@@ -48,16 +48,20 @@ class ContainerPeer(Peer):
         return self._stderr.decode(errors="replace").strip().rpartition("\n")[2]
 
     def examine(self, at_once: bool = False) -> str | None:
-        if self.line.open and not at_once and time.monotonic() < self._examined_at + _EXAMINE_EVERY:
+        if self.connection.open and not at_once and time.monotonic() < self._examined_at + _EXAMINE_EVERY:
             return None
         try:
-            if not self.line.open:
+            if not self.connection.open:
                 self.container.wait(timeout=_SECONDS_TO_EXIT)
             self.container.reload()
         except NotFound:
             return "was removed"
         except ENGINE_ERRORS:
-            return None if self.line.open else "lost its line to the harness; the Docker engine may have stopped"
+            return (
+                None
+                if self.connection.open
+                else "lost its connection to the harness; the Docker engine may have stopped"
+            )
         finally:
             self._examined_at = time.monotonic()
         return self._fate_in(self.container.attrs)
@@ -76,7 +80,7 @@ class ContainerPeer(Peer):
         )
 
     def _bridge(self, bridge: socket.socket, stream: Any, attached: socket.socket) -> None:
-        """The engine mixes standard output and error into one stream, and a line must have only the first."""
+        """The engine mixes standard output and error into one stream, and a connection must have only the first."""
         feeder = threading.Thread(target=_feed, args=(bridge, attached), daemon=True)
         feeder.start()
         with bridge:

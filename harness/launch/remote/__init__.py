@@ -1,1 +1,1 @@
-"""Nodes at the far end of a line: an agent on each, and the fleet that the judge steers them through."""
+"""Nodes at the far end of a connection: an agent on each, and the node group that the judge steers them through."""

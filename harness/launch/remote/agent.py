@@ -8,11 +8,11 @@ from typing import Any
 
 from harness.errors import HarnessError, Unverified
 from harness.evidence.run import Exited
-from harness.evidence.spec import RunSpec, Setting
-from harness.launch.fleet import Message
+from harness.evidence.spec import JobEnv, RunSpec
 from harness.launch.host import Host
 from harness.launch.limits import out_of_memory_kills
-from harness.launch.remote.line import Frame, Line, wait
+from harness.launch.node_group import Message
+from harness.launch.remote.connection import Frame, NodeConnection, wait
 
 _CHUNK = 4 << 20
 _MOST_UNSENT = 16 << 20  # beyond it the ranks wait for the judge, and memory stays bounded
@@ -20,34 +20,34 @@ _OUT_OF_MEMORY = "ran out of memory"
 
 
 class Agent:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, connection: NodeConnection) -> None:
         # A node that has the user's files elsewhere, or keeps logs of its own, replaces these two.
-        self.localize: Callable[[RunSpec, Setting], tuple[RunSpec, Setting]] = lambda spec, setting: (spec, setting)
+        self.localize: Callable[[RunSpec, JobEnv], tuple[RunSpec, JobEnv]] = lambda spec, job_env: (spec, job_env)
         self.on_output: Callable[[str, int, bytes], None] = lambda run, rank, output: None
-        self._line, self._host = line, Host()
+        self._connection, self._host = connection, Host()
         self._run_name = ""
         self._kills_before = out_of_memory_kills()
         self._told_trouble = False
 
     def serve(self) -> Iterator[Frame]:
-        """Until the line closes. Yields the frames that are not requests."""
+        """Until the connection closes. Yields the frames that are not requests."""
         while True:
-            while frame := self._line.receive():
+            while frame := self._connection.receive():
                 if frame.kind == "request":
                     self._answer(frame.body, **frame.fields)
                 else:
                     yield frame
-            if not self._line.open:
+            if not self._connection.open:
                 return
-            if self._line.unsent > _MOST_UNSENT:
-                wait([self._line], None)
+            if self._connection.unsent > _MOST_UNSENT:
+                wait([self._connection], None)
             else:
-                wait([self._line], None, self._host)
+                wait([self._connection], None, self._host)
                 self._pass_on(self._host.poll(0))
 
     def close(self) -> None:
         self._host.close()
-        self._line.close()
+        self._connection.close()
 
     def _answer(self, body: bytes, number: int, do: str, **arguments: Any) -> None:
         try:
@@ -55,42 +55,42 @@ class Agent:
         except (HarnessError, OSError) as error:
             if out_of_memory_kills() > self._kills_before:
                 self._tell_trouble(_OUT_OF_MEMORY)
-                self._line.send("reply", number=number)
+                self._connection.send("reply", number=number)
             elif isinstance(error, Unverified):
-                self._line.send("reply", number=number, error=error.message, reason=error.reason, hint=error.hint)
+                self._connection.send("reply", number=number, error=error.message, reason=error.reason, hint=error.hint)
             else:
-                self._line.send("reply", number=number, error=str(error))
+                self._connection.send("reply", number=number, error=str(error))
         else:
             reply, value = (result, None) if isinstance(result, bytes) else (b"", result)
-            self._line.send("reply", reply, number=number, value=value)
+            self._connection.send("reply", reply, number=number, value=value)
 
     def _pass_on(self, messages: Iterable[Message]) -> None:
         for message in messages:
             if isinstance(message.content, bytes):
                 self.on_output(self._run_name, message.rank, message.content)
-                self._line.send("output", message.content, rank=message.rank)
+                self._connection.send("output", message.content, rank=message.rank)
                 continue
             killed = isinstance(message.content, Exited) and message.content.code == -signal.SIGKILL
             if killed and out_of_memory_kills() > self._kills_before:
                 self._tell_trouble(f"{_OUT_OF_MEMORY}, and the kernel killed rank {message.rank}")
-            self._line.send("event", message.content.model_dump_json().encode(), rank=message.rank)
+            self._connection.send("event", message.content.model_dump_json().encode(), rank=message.rank)
         if self._host.trouble and not self._told_trouble:
             self._tell_trouble(_OUT_OF_MEMORY if out_of_memory_kills() > self._kills_before else self._host.trouble)
 
     def _tell_trouble(self, trouble: str) -> None:
         if not self._told_trouble:
             self._told_trouble = True
-            self._line.send("trouble", trouble=trouble)
+            self._connection.send("trouble", trouble=trouble)
 
     def _do_greet(self) -> None:
         """The reply says that the agent is up."""
 
-    def _do_hardware(self, setting: str, for_script: bool) -> dict[str, Any]:
-        return self._host.hardware(Setting.model_validate_json(setting), for_script).model_dump()
+    def _do_hardware(self, job_env: str, for_script: bool) -> dict[str, Any]:
+        return self._host.hardware(JobEnv.model_validate_json(job_env), for_script).model_dump()
 
-    def _do_prepare(self, spec: str, setting: str, ranks: list[int], store_address: str | None) -> int | None:
+    def _do_prepare(self, spec: str, job_env: str, ranks: list[int], store_address: str | None) -> int | None:
         """Every node imports torch before any rank starts, so that none starts late."""
-        self._run = self.localize(RunSpec.model_validate_json(spec), Setting.model_validate_json(setting))
+        self._run = self.localize(RunSpec.model_validate_json(spec), JobEnv.model_validate_json(job_env))
         self._run_name = self._run[0].name
         self._kills_before, self._told_trouble = out_of_memory_kills(), False
         self._host.prepare(*self._run, ranks)
@@ -134,10 +134,10 @@ class Agent:
         return path
 
 
-def serve(connection: socket.socket) -> None:
+def serve(connected: socket.socket) -> None:
     """All that a node does when the verdicts are kept elsewhere."""
-    with connection:
-        agent = Agent(Line(connection))
+    with connected:
+        agent = Agent(NodeConnection(connected))
         try:
             for _ in agent.serve():
                 pass

@@ -1,17 +1,17 @@
-"""The judge's end of the line to one agent."""
+"""The judge's end of the connection to one agent."""
 
 import time
 from typing import Any
 
 from harness.errors import HarnessError, Unverified
-from harness.launch.fleet import Message
+from harness.launch.node_group import Message
 from harness.launch.rank_pipes import event_reader
-from harness.launch.remote.line import Frame, Line
+from harness.launch.remote.connection import Frame, NodeConnection
 
 
 class Peer:
-    def __init__(self, node: int, line: Line) -> None:
-        self.node, self.line = node, line
+    def __init__(self, node: int, connection: NodeConnection) -> None:
+        self.node, self.connection = node, connection
         self.fate: str | None = None  # how it was lost, for good
         self.trouble: str | None = None  # why the current run cannot go on there
         self.messages: list[Message] = []
@@ -26,7 +26,7 @@ class Peer:
         if not self.busy:
             self._asked_at = time.monotonic()
         self._asked += 1
-        self.line.send("request", body, number=self._asked, do=do, **arguments)
+        self.connection.send("request", body, number=self._asked, do=do, **arguments)
 
     def answer(self) -> Any:
         """To the last request; None if the node is lost."""
@@ -39,7 +39,7 @@ class Peer:
 
     def listen(self, patience: float) -> None:
         """Takes in what has arrived, and notices if the node is gone."""
-        while frame := self.line.receive():
+        while frame := self.connection.receive():
             if frame.kind == "reply":
                 self._reply = frame
             elif frame.kind == "trouble":
@@ -49,14 +49,14 @@ class Peer:
                 self.messages.append(Message(frame.fields["rank"], content))
         if not self.fate and (fate := self.examine() or self._silence(patience)):
             self.fate = fate
-            self.line.close()
+            self.connection.close()
 
     def examine(self) -> str | None:
         """What has become of the node, if it is lost."""
-        if self.line.open:
+        if self.connection.open:
             return None
-        return "was cut off from the network, or went down" if self.line.timed_out else "was killed, or stopped"
+        return "was cut off from the network, or went down" if self.connection.timed_out else "was killed, or stopped"
 
     def _silence(self, patience: float) -> str | None:
-        silent = self.busy and time.monotonic() - max(self._asked_at, self.line.heard_at) > patience
+        silent = self.busy and time.monotonic() - max(self._asked_at, self.connection.heard_at) > patience
         return f"did not answer for {patience:g} s" if silent else None

@@ -1,4 +1,4 @@
-"""The agent of a container. Its line is its standard input and output, so it ends when the judge does."""
+"""The agent of a container. Its connection is its standard input and output, so it ends when the judge does."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ _CHUNK = 1 << 20
 
 def main() -> None:
     output = os.dup(1)
-    os.dup2(2, 1)  # nothing else may print into the line
+    os.dup2(2, 1)  # nothing else may print into the connection
     ours, agents = socket.socketpair()
 
     def inward() -> None:

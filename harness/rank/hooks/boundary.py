@@ -10,16 +10,16 @@ from typing import ParamSpec, TypeVar, cast
 
 import torch
 
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Boundary:
-    def __init__(self, device: torch.device, channel: Channel) -> None:
+    def __init__(self, device: torch.device, sender: EventSender) -> None:
         self.inside = False
-        self.device, self._channel = device, channel
+        self.device, self._sender = device, sender
         self._seconds = self._queued = self._entered_at = self._queued_at_entry = 0.0
         self._schedstat: int | None = None
         with suppress(OSError):
@@ -39,7 +39,7 @@ class Boundary:
                 return function(*args, **kwargs)
             except Exception as error:
                 traceback.print_exc()
-                self._channel.give_up("harness_error", f"the observer failed with {type(error).__name__}: {error}")
+                self._sender.give_up("harness_error", f"the observer failed with {type(error).__name__}: {error}")
             finally:
                 self._seconds, self._queued = self.spent()
                 self.inside = False
@@ -64,5 +64,5 @@ class Boundary:
             return
         if torch.cuda.is_current_stream_capturing():
             message = "the script captures a CUDA graph, whose replays the harness cannot see"
-            self._channel.give_up("cuda_graphs", message, "Check it with CUDA graphs switched off.")
+            self._sender.give_up("cuda_graphs", message, "Check it with CUDA graphs switched off.")
         torch.cuda.current_stream(self.device).synchronize()

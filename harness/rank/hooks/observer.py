@@ -1,4 +1,4 @@
-"""Installs a run's instruments, passes events to them, sends each step's evidence, and parks at the step limit."""
+"""Installs a run's instruments, passes events to them, sends each step's evidence, and stops at the step limit."""
 
 import math
 import os
@@ -19,7 +19,7 @@ from harness.evidence.record import by_kind
 from harness.evidence.spec import Training
 from harness.evidence.training import Overview, Step
 from harness.rank import names, tensors
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.groups import Groups
 from harness.rank.hooks import loaders, modules, optimizers, seeding, sharding
 from harness.rank.hooks.boundary import Boundary
@@ -46,14 +46,14 @@ class Observer:
         assignment: Assignment,
         program: Training,
         device: torch.device,
-        channel: Channel,
+        sender: EventSender,
         groups: Groups,
-        park: Callable[[], NoReturn],
+        stop_run: Callable[[], NoReturn],
         on_device: Callable[[torch.device], None],
     ) -> None:
         self.assignment, self.program, self._on_device = assignment, program, on_device
-        self.channel, self.groups, self.park = channel, groups, park
-        self.boundary = Boundary(device, channel)
+        self.sender, self.groups, self.stop_run = sender, groups, stop_run
+        self.boundary = Boundary(device, sender)
         self.names = names.Names()
         self.overview = Overview()
         self.step = Step(number=1)
@@ -70,7 +70,7 @@ class Observer:
         self._stepped: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._step_begun = False
         self._collectives = 0
-        self._sent = Overview()
+        self._sent = Overview().model_dump()
         self._listeners: list[Listener[Any]] = []
         self._handlers: dict[str, list[Callable[..., None]]] = {}
         self._deliver = self.boundary.own(self._call_handlers)
@@ -104,8 +104,8 @@ class Observer:
         return self.boundary.device
 
     def note_device_of(self, parameter: Tensor) -> None:
-        """Parameters may be moved, or offloaded, so the CPU does not count as the last word."""
-        if self.assignment.setting.device == "cuda" and self.device.index is None:
+        """Parameters may be moved, or offloaded, so the CPU does not count as final."""
+        if self.assignment.job_env.device == "cuda" and self.device.index is None:
             device = tensors.device_of(parameter)
             if device.type in ("cuda", "cpu") and device != self.device:
                 self.boundary.device = device
@@ -157,7 +157,7 @@ class Observer:
         if overview.passes_since_step > 1:  # the script may never step again
             self.send_overview()
         if overview.nonfinite_losses >= _MOST_NONFINITE_IN_A_ROW:
-            self.park()
+            self.stop_run()
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.threads.add(threading.get_ident())
@@ -180,9 +180,9 @@ class Observer:
         self.overview.passes_since_step = self.overview.skipped_since_step = self.overview.nonfinite_losses = 0
         self.forwards = [forward for forward in self.forwards[-_KEPT_FOR_NEXT_STEP:] if not forward.reached]
         self.send_overview()
-        self.channel.send(step)
+        self.sender.send(step)
         if step.number >= self.last_step:
-            self.park()
+            self.stop_run()
         self.step, self._step_begun = Step(number=step.number + 1), False
 
     def skip_step(self) -> None:
@@ -192,7 +192,7 @@ class Observer:
         self.overview.skipped_since_step += 1
         self.emit("on_step_skipped")
         if self.step.skipped >= _MOST_SKIPPED_IN_A_ROW:
-            self.park()
+            self.stop_run()
 
     def finish(self) -> None:
         self.boundary.own(self.send_overview)(is_end=True)
@@ -200,9 +200,9 @@ class Observer:
     def send_overview(self, is_end: bool = False) -> None:
         self.overview.communicated = self.groups.collectives() > 0
         self.overview.records = by_kind(*(record for own in self._listeners for record in own.run_records(is_end)))
-        if self.overview != self._sent and self.channel.in_rank:
-            self._sent = self.overview.model_copy(deep=True)
-            self.channel.send(self.overview)
+        if self.sender.in_rank and (current := self.overview.model_dump()) != self._sent:
+            self._sent = current
+            self.sender.send(self.overview)
 
     def _begin_step(self) -> None:
         self.emit("on_step_begin")

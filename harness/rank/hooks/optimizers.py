@@ -47,7 +47,7 @@ class OptimizerHooks:
 
     def _build(self, init: Function, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         init(optimizer, *args, **kwargs)
-        if self._observer.channel.in_rank:
+        if self._observer.sender.in_rank:
             self._observer.note_optimizer(optimizer)
 
     def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:

@@ -41,7 +41,7 @@ class ShardingHooks:
             _note_engine(engine)
         except (AttributeError, KeyError) as error:
             message = f"the harness cannot tell where this DeepSpeed keeps its shards ({error!r})"
-            self._observer.channel.give_up("unknown_sharding", message, "Try it with ZeRO stage 0, 1 or 2.")
+            self._observer.sender.give_up("unknown_sharding", message, "Try it with ZeRO stage 0, 1 or 2.")
 
     def _step_engine(self, step: Function, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
         if engine.is_gradient_accumulation_boundary():

@@ -57,7 +57,7 @@ class FaultInjector(Listener[InjectFaults]):
     def _due(self, *kinds: str) -> list[Fault]:
         due = [fault for fault in self._faults if fault.step == self.observer.step.number and fault.kind in kinds]
         for fault in due:
-            self.observer.channel.send(Injected(fault=fault))
+            self.observer.sender.send(Injected(fault=fault))
         return due
 
 

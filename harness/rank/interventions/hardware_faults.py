@@ -12,15 +12,15 @@ from harness.evidence.assignment import Assignment
 from harness.evidence.instruments import Fault
 from harness.evidence.run import Injected
 from harness.rank import tensors
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.patching import Function, intercept_operators, wrap
 
 _PRODUCTS = {torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.convolution}
 
 
-def install(assignment: Assignment, channel: Channel) -> None:
-    for fault in assignment.setting.hardware_faults:
-        report = functools.cache(functools.partial(channel.send, Injected(fault=fault)))
+def install(assignment: Assignment, sender: EventSender) -> None:
+    for fault in assignment.job_env.hardware_faults:
+        report = functools.cache(functools.partial(sender.send, Injected(fault=fault)))
         if fault.kind == "corrupt" and assignment.rank == fault.rank:
             intercept_operators(functools.partial(_corrupt, report))
         elif fault.kind == "slow_link" and assignment.rank in (fault.rank, fault.peer):

@@ -122,7 +122,7 @@ class RankReplayer(Replayer[ReplayRank]):
         try:
             self._copies.average(f"engine {self.observer.step.number}", carriers)
         except OutOfStep:
-            self.observer.park()
+            self.observer.stop_run()
         for name, carrier in carriers.items():
             utils.safe_set_full_grad(held[name], carrier.grad)
         self._is_averaged = True
@@ -159,7 +159,7 @@ class RankReplayer(Replayer[ReplayRank]):
         try:
             everyones = self._copies.exchange(f"backward {self.observer.step.number}", [*own, self._samples, unsynced])
         except OutOfStep:
-            self.observer.park()
+            self.observer.stop_run()
         copies, ranks = ([[LossTerm(**term) for term in one[side]] for one in everyones] for side in (0, 1))
         self._defers = all(one[3] for one in everyones)
         if self.options.weigh_as_ranks and len(terms) == len(rank_terms):
@@ -185,7 +185,7 @@ class RankReplayer(Replayer[ReplayRank]):
         try:
             self._copies.average(f"average {self.observer.step.number}", parameters)
         except OutOfStep:
-            self.observer.park()
+            self.observer.stop_run()
 
     def _compare_targets(self, own: list[Tensor], given: list[Tensor]) -> None:
         """Taking the rank's labels would hide that it pairs them with the wrong inputs."""

@@ -47,7 +47,7 @@ class DatasetShortener(Listener[ShortenDatasets]):
     def on_fetch(self, fetch: Fetch) -> None:
         self._idle += 1
         if self._idle > _LONGEST_EVALUATION + self.options.global_batch:
-            self.observer.park()
+            self.observer.stop_run()
         first = self._trained.get(epoch := fetch.epoch)
         if first and self.observer.step.number - first >= self.options.steps:
             self._spare[epoch] -= 1  # so that ranks with more batches keep them

@@ -32,7 +32,7 @@ def run_case(exchange: Exchange) -> Iterator[dict[str, Any]]:
     """Yields nothing if all is well."""
     call = calls.prepare(exchange)
     is_barrier = exchange.case.function == "barrier"
-    entered = peers.Meeting(f"barrier/{exchange.name}")
+    entered = peers.StoreCounter(f"barrier/{exchange.name}")
     if is_barrier:
         if exchange.rank == exchange.root:
             time.sleep(_SECONDS_LATE)
@@ -45,7 +45,7 @@ def run_case(exchange: Exchange) -> Iterator[dict[str, Any]]:
             raise
         yield {"kind": "refused", "case": exchange.number, "error": f"{type(error).__name__}: {error}"}
         # The ranks are still in step only if all of them were refused.
-        if not peers.Meeting(f"refused/{exchange.name}").all_arrive(exchange.ranks):
+        if not peers.StoreCounter(f"refused/{exchange.name}").all_arrive(exchange.ranks):
             raise
         return
     if is_barrier and (arrived := entered.arrivals()) < exchange.ranks:

@@ -13,7 +13,7 @@ from harness.rank.context import Context
 _EPOCHS = 2
 _LENGTH = 6
 
-Record = dict[str, Any]
+LoggedRow = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class _Scope:
     members: range
     group: dist.ProcessGroup | None = None
 
-    def record(self, name: str, op: str, dtype: str, samples: Sequence[Sequence[float]], result: Any) -> Record:
+    def record(self, name: str, op: str, dtype: str, samples: Sequence[Sequence[float]], result: Any) -> LoggedRow:
         """`samples` holds, for each element of the result, what this rank put into it."""
         return {
             "kind": "result",
@@ -36,7 +36,7 @@ class _Scope:
         }
 
 
-def probe(context: Context, options: dict[str, Any]) -> Iterator[Record]:
+def probe(context: Context, options: dict[str, Any]) -> Iterator[LoggedRow]:
     torch.manual_seed(context.seed + context.rank)
     world = _Scope(range(context.world_size))
     halves = [_Scope(part, dist.new_group(list(part))) for part in (world.members[::2], world.members[1::2])]
@@ -65,7 +65,7 @@ def _values(device: torch.device) -> dict[str, torch.Tensor | float]:
     }
 
 
-def _reduce(name: str, value: torch.Tensor | float, op: str, scope: _Scope) -> Iterator[Record]:
+def _reduce(name: str, value: torch.Tensor | float, op: str, scope: _Scope) -> Iterator[LoggedRow]:
     before = _elements(value)
     result = metrics.sync_reduce(value, op, scope.group)
     dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else type(value).__name__
@@ -73,7 +73,9 @@ def _reduce(name: str, value: torch.Tensor | float, op: str, scope: _Scope) -> I
     yield _promise(f"{name} leaves its input alone", _elements(value) == before)
 
 
-def _log_epoch(context: Context, log: metrics.MetricLog, epoch: int, world: _Scope, half: _Scope) -> Iterator[Record]:
+def _log_epoch(
+    context: Context, log: metrics.MetricLog, epoch: int, world: _Scope, half: _Scope
+) -> Iterator[LoggedRow]:
     """Ranks differ in their number of batches and in each one's size, so that a mean of means is wrong."""
     seen: list[float] = []
     for step in range(1, 3 + (context.rank + epoch) % 3):
@@ -119,7 +121,7 @@ def _refuses_other_names(context: Context) -> bool:
     return False
 
 
-def _promise(name: str, kept: bool) -> Record:
+def _promise(name: str, kept: bool) -> LoggedRow:
     return {"kind": "promise", "name": name, "kept": kept}
 
 

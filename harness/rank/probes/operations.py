@@ -12,11 +12,10 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-Integers = NDArray[np.int64]
+from harness.rank.probes.exact import Integers
 
 _ROWS, _COLUMNS = 61, 67  # periods that no tile of a kernel shares
 _LARGEST_BIAS = 8

@@ -18,7 +18,7 @@ def is_lost_peer(error: BaseException) -> bool:
     )
 
 
-class Meeting:
+class StoreCounter:
     """A count of the ranks that have come to one place, kept in the run's store."""
 
     def __init__(self, place: str) -> None:

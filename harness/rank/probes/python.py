@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from harness.errors import Unverified
-from harness.rank.context import Context, Park
-from harness.rank.probes.peers import Meeting, is_lost_peer
+from harness.rank.context import Context, StopRun
+from harness.rank.probes.peers import StoreCounter, is_lost_peer
 from harness.seeding import seed_everything
 
 _LONGEST_MESSAGE = 2000
@@ -24,7 +24,7 @@ _LONGEST_MESSAGE = 2000
 def probe(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if sys.flags.optimize:
         raise Unverified("asserts_off", "Python skips every assert here", "Unset PYTHONOPTIMIZE.")
-    failures = Meeting("failed")  # now, since the function may destroy the process group
+    failures = StoreCounter("failed")  # now, since the function may destroy the process group
     seed_everything(context.seed, data_parallel_rank=context.rank)
     try:
         report = _describe(_call(context, options["file"], options["name"]))
@@ -39,7 +39,7 @@ def probe(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]
         yield report | {"order": failures.arrive()}
     # To exit would cut off ranks that are about to fail for reasons of their own.
     if failures.arrivals():
-        raise Park
+        raise StopRun
 
 
 def _call(context: Context, file: str, name: str) -> object:

@@ -13,7 +13,7 @@ from harness.rank.context import Context
 
 _DRAWS = 8
 
-Draws = dict[str, list[float]]  # by generator
+FirstDraws = dict[str, list[float]]  # by generator
 
 
 def probe(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -39,18 +39,18 @@ def probe(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]
                 yield {"epoch": epoch, "worker": worker, "draws": draws}
 
 
-class _Streams(Dataset[Draws]):
+class _Streams(Dataset[FirstDraws]):
     def __init__(self, length: int) -> None:
         self._length = length
 
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Draws:
+    def __getitem__(self, index: int) -> FirstDraws:
         return _draw()
 
 
-def _draw() -> Draws:
+def _draw() -> FirstDraws:
     """In 53 bits, so that two streams share a value only if they overlap."""
     return {
         "python": [random.random() for _ in range(_DRAWS)],

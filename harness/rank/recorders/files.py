@@ -17,7 +17,7 @@ from harness.evidence.phases import FileAccess
 from harness.evidence.position import is_library, is_users
 from harness.rank.file_writes import before_native_save
 from harness.rank.hooks.events import Listener
-from harness.rank.patching import Function, after_import, users_location, wrap
+from harness.rank.patching import Function, after_import, on_audit, users_location, wrap
 from harness.sandbox.folders import lies_in
 
 How = Literal["overwrite", "rename", "read", "exists"]
@@ -35,7 +35,7 @@ class FileRecorder(Listener[RecordFiles]):
         self._room = dict(_MOST)
         self._waited_at: int | None = None  # the count of collectives
         self._has_sent = self._is_loading = False
-        sys.addaudithook(self._audit)
+        on_audit(("open", "os.rename", "fcntl.flock", "fcntl.lockf"), self._audit)
         before_native_save(lambda file: self._note(file, "overwrite"))
         after_import("safetensors.torch", lambda module: wrap(module, "load_file", self._load))
         for owner, name in (
@@ -91,7 +91,7 @@ class FileRecorder(Listener[RecordFiles]):
         return send(*args, **kwargs)
 
     def _note_wait(self) -> None:
-        if self.observer.channel.in_rank and not self.observer.boundary.inside:
+        if self.observer.sender.in_rank and not self.observer.boundary.inside:
             self._waited_at = self.observer.groups.collectives()
 
     def _note(self, file: object, how: How, is_opened: bool = False) -> None:
@@ -99,7 +99,7 @@ class FileRecorder(Listener[RecordFiles]):
         if not isinstance(file, str | bytes | os.PathLike) or getattr(self._busy, "is_set", False):
             return
         path = os.fsdecode(file)
-        if path.endswith(_NOT_DATA) or observer.boundary.inside or not (observer.channel.in_rank and self._room[how]):
+        if path.endswith(_NOT_DATA) or observer.boundary.inside or not (observer.sender.in_rank and self._room[how]):
             return
         self._busy.is_set = True
         try:
@@ -133,7 +133,7 @@ class FileRecorder(Listener[RecordFiles]):
                 has_waited=self._waited_at == sum(counts.values()),
                 has_sent=self._has_sent,
             )
-            observer.channel.send(access)
+            observer.sender.send(access)
 
 
 def _is_librarys_own(path: str) -> bool:

@@ -34,11 +34,11 @@ class CollectiveRecorder(Listener[RecordCollectives]):
         intercept_operators(self._note)
 
     def _note(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if getattr(operator, "namespace", "") in _COLLECTIVES and self.observer.channel.in_rank:
+        if getattr(operator, "namespace", "") in _COLLECTIVES and self.observer.sender.in_rank:
             passed = (f"{tensors.dtype_name(one.dtype)} {list(one.shape)}" for one in tensors.leaves(args))
             location = users_location(self.observer.assignment.locator)
             described = " and ".join(dict.fromkeys(passed))
-            self.observer.channel.send(CollectiveCall(name=str(operator), location=location, tensors=described))
+            self.observer.sender.send(CollectiveCall(name=str(operator), location=location, tensors=described))
         return operator(*args, **kwargs)
 
 
@@ -114,7 +114,7 @@ class OperatorTracer(Listener[TraceOperators]):
     def _trace(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = str(operator).removesuffix(".default")
         is_traced = self._is_on and len(self._calls) < _MOST_CALLS and not self.observer.boundary.inside
-        if not (is_traced and self.observer.channel.in_rank and name.startswith("aten.")) or operator.is_view:
+        if not (is_traced and self.observer.sender.in_rank and name.startswith("aten.")) or operator.is_view:
             return operator(*args, **kwargs)
         if "empty" in name:
             return operator(*args, **kwargs).zero_()

@@ -32,10 +32,10 @@ from harness.workloads import exports
 
 _MOST_WITHOUT_BACKWARD = 64  # batches or calls in a row; any more are an evaluation
 
-Event = TypeVar("Event", bound=Callable[..., None])
+HandlerT = TypeVar("HandlerT", bound=Callable[..., None])
 
 
-def _while_there_is_room(event: Event) -> Event:
+def _while_there_is_room(event: HandlerT) -> HandlerT:
     @functools.wraps(event)
     def record(recorder: "ReplayRecorder", *args: Any) -> None:
         try:
@@ -44,7 +44,7 @@ def _while_there_is_room(event: Event) -> Event:
         except NoRoom as reason:
             recorder.progress.stopped = str(reason)
 
-    return cast(Event, record)
+    return cast(HandlerT, record)
 
 
 class ReplayRecorder(Listener[RecordForReplay]):

@@ -28,7 +28,7 @@ class _Dataset:
 
 
 @dataclass(eq=False)
-class _Pass:
+class _LoaderPass:
     dataset: _Dataset
     template: Batch  # what all of its batches have in common
     exhausted: bool = False
@@ -37,7 +37,7 @@ class _Pass:
 
 @dataclass(eq=False)
 class _Fetched:
-    during: _Pass
+    during: _LoaderPass
     batch: Batch
     contents: set[int]  # a digest of each tensor
     with_gradients: bool
@@ -73,7 +73,7 @@ class SampleRecorder(Listener[RecordSamples]):
             workers=epoch.loader.num_workers,
             fingerprint=dataset.fingerprint,
         )
-        self._passes[epoch] = _Pass(dataset, template)
+        self._passes[epoch] = _LoaderPass(dataset, template)
 
     def on_fetch(self, fetch: Fetch) -> None:
         during = self._passes[fetch.epoch]

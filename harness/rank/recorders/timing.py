@@ -94,7 +94,7 @@ class TimingRecorder(Listener[RecordTiming]):
 
     def _has_hidden_waits(self) -> bool:
         step = self.observer.step
-        if self.observer.assignment.setting.backend == "nccl":  # whose calls return at once
+        if self.observer.assignment.job_env.backend == "nccl":  # whose calls return at once
             return not step.ddp_synced
         return self._polled or (step.collectives > 0 and not (self._waited or step.ddp_synced))
 

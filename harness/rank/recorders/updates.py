@@ -99,7 +99,7 @@ class UpdateRecorder(Listener[RecordUpdates]):
 
 
 @dataclass
-class _Pass:
+class _BackwardPass:
     number: int
     location: str
     before: dict[Optimizer, list[float]]
@@ -110,7 +110,7 @@ class _Clearing:
     """Which backward passes lose their gradients to zero_grad, and which add to those of an earlier step."""
 
     def __init__(self) -> None:
-        self._passes: list[_Pass] = []
+        self._passes: list[_BackwardPass] = []
         self._cleared: dict[int, str] = {}
         self._for_inputs: set[str] = set()  # the lines of passes that serve an attack or a saliency map, say
         self._used: weakref.WeakKeyDictionary[Optimizer, list[float]] = weakref.WeakKeyDictionary()
@@ -124,7 +124,7 @@ class _Clearing:
                 self._stale.add(optimizer)
             if not any(signature):
                 self._note_cleared(optimizer)
-        self._passes.append(_Pass(number, location, before, set()))
+        self._passes.append(_BackwardPass(number, location, before, set()))
 
     def after_backward(self) -> None:
         if self._passes and (last := self._passes[-1]).before:

@@ -33,9 +33,9 @@ class WeightRecorder(Listener[RecordWeights]):
 
     def step_records(self) -> Iterator[Kind]:
         observer, record, self._record = self.observer, self._record, Weights()
-        self._last = record.parameters = tensors.digests(observer.names.parameters())
+        self._last, record.nonfinite = tensors.digests_and_nonfinite(observer.names.parameters(), observer.optimized)
+        record.parameters = self._last
         record.buffers = tensors.digests(observer.names.buffers())
-        record.nonfinite = tensors.nonfinite(observer.optimized)
         self._collectives = observer.groups.collectives()
         yield record
 

@@ -74,7 +74,9 @@ class Replayer(Listener[ReplayT]):
         return self._counts[key]
 
     def comparison(self, rank: int) -> Comparison:
-        return self.record.ranks.setdefault(rank, Comparison())
+        if rank not in self.record.ranks:
+            self.record.ranks[rank] = Comparison()
+        return self.record.ranks[rank]
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._anchor_hidden_forward()

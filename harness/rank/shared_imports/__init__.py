@@ -13,7 +13,7 @@ from harness.evidence.instruments import CudaOnCpu, ShareGpus
 from harness.evidence.run import Ended
 from harness.evidence.spec import Training
 from harness.rank import aliases
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.shared_imports import known_packages
 from harness.rank.shared_imports.guard import ImportGuard, ImportTrace
 
@@ -31,7 +31,7 @@ def load(plan: ImportPlan, refuse: Callable[[int, str], NoReturn]) -> list[str]:
     return sorted(guard.trace.files_read)
 
 
-def adopt(assignment: Assignment, channel: Channel) -> None:
+def adopt(assignment: Assignment, sender: EventSender) -> None:
     """Just before the script starts. If an import would have gone differently here, the run starts anew without it."""
     if _loaded is None:
         return
@@ -40,7 +40,7 @@ def adopt(assignment: Assignment, channel: Channel) -> None:
         statement, why = difference
         note = plan.first(statement + 1).note(why)
         print(note, file=sys.stderr, flush=True)
-        channel.stop(Ended(how="unable", reason="harness_error", message=note, shareable_imports=statement))
+        sender.stop(Ended(how="unable", reason="harness_error", message=note, shareable_imports=statement))
     for name, value in trace.variables_written.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     for generator in trace.unseeded_generators:

@@ -26,6 +26,7 @@ from harness.evidence.assignment import ImportPlan
 from harness.evidence.position import is_library
 from harness.rank import aliases
 from harness.rank.file_writes import WRITING_FLAGS
+from harness.rank.patching import on_audit
 from harness.rank.shared_imports import known_packages
 from harness.sandbox.folders import lies_in
 
@@ -38,6 +39,7 @@ _CUDA_QUESTIONS = (
     (torch.distributed, "is_nccl_available"),
 )
 _CHANGING_FILES = {"os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.symlink", "os.link", "os.truncate", "os.chmod"}
+_USING_FILES = {"open", "os.listdir", "os.scandir", *_CHANGING_FILES}
 _REFUSED_EVENTS = {
     **dict.fromkeys(("socket.connect", "socket.sendto", "socket.getaddrinfo"), "uses the network"),
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn", "os.exec"), "starts a process"),
@@ -142,7 +144,7 @@ class ImportGuard:
         self._refuse_statement(self._statement, why)
 
     def _watch(self) -> None:
-        sys.addaudithook(self._audit)
+        on_audit(("exec", *_REFUSED_EVENTS, *_USING_FILES), self._audit)
         sys.meta_path.insert(0, self)
         sys.argv = _WatchedArguments(lambda: self._refuse("reads the command line") if self._is_watching else None)
         environment = type(os.environ)
@@ -267,7 +269,7 @@ class ImportGuard:
             self._refuse(f"runs {file}, which is not part of an installed package")
         elif event in _REFUSED_EVENTS and not _ASKING_THE_SYSTEM & set(_callers()):
             self._refuse(_REFUSED_EVENTS[event])
-        elif event in ("open", "os.listdir", "os.scandir", *_CHANGING_FILES) and not isinstance(args[0], int):
+        elif event in _USING_FILES and not isinstance(args[0], int):
             path = os.fsdecode(args[0] or ".")
             if event in _CHANGING_FILES or (event == "open" and args[2] & WRITING_FLAGS):
                 is_harmless = (

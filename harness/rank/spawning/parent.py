@@ -18,24 +18,26 @@ from harness.evidence.instruments import CudaOnCpu, ShareGpus
 from harness.evidence.run import Ended
 from harness.evidence.spec import Training
 from harness.rank import failures, process, programs
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.groups import Groups
 from harness.rank.interventions import shared_gpus
 from harness.rank.interventions.cuda_on_cpu import stand_in
 from harness.rank.patching import Function
 from harness.rank.spawning import starts
-from harness.rank.spawning.line import Line, Order
+from harness.rank.spawning.parent_pipe import Order, ParentPipe
 
-Live = Callable[[Assignment, Channel, Groups, Callable[[], None]], NoReturn]
+RunRank = Callable[[Assignment, EventSender, Groups, Callable[[], None]], NoReturn]
 _IS_RANK = Ended(how="unable", reason="parent_is_rank", message="the script trains in the process that starts others")
 _LACKS_TORCHRUN = re.compile(r"\b(LOCAL_)?(RANK|WORLD_SIZE)\b")
 
 
 class Parent:
-    def __init__(self, assignment: Assignment, channel: Channel, lines: list[Line], live: Live) -> None:
+    def __init__(
+        self, assignment: Assignment, sender: EventSender, parent_pipes: list[ParentPipe], run_rank: RunRank
+    ) -> None:
         """`live` makes this process a rank that runs the given function."""
-        self._assignment, self._channel, self._lines, self._live = assignment, channel, lines, live
-        self._groups = Groups(assignment, channel)
+        self._assignment, self._sender, self._pipes, self._run_rank = assignment, sender, parent_pipes, run_rank
+        self._groups = Groups(assignment, sender)
         self._started: list[BaseProcess] = []
         self._pid = os.getpid()
 
@@ -53,9 +55,9 @@ class Parent:
         if isinstance(shared := program.instruments.get(ShareGpus.__name__), ShareGpus):
             shared_gpus.install(self._assignment, shared)
         if program.preseed:
-            seeding.seed_everything(self._assignment.setting.seed)
+            seeding.seed_everything(self._assignment.job_env.seed)
         try:
-            programs.run_as_main(self._assignment, program, self._channel)
+            programs.run_as_main(self._assignment, program, self._sender)
         except BaseException as error:
             if failure := failures.report(self._assignment, error):
                 self._fail(failure)
@@ -63,56 +65,56 @@ class Parent:
         self._end(None)
 
     def _fail(self, failure: Ended) -> NoReturn:
-        if len(self._started) < len(self._lines) and _LACKS_TORCHRUN.search(failure.message):
+        if len(self._started) < len(self._pipes) and _LACKS_TORCHRUN.search(failure.message):
             self._end(_IS_RANK)
         failure.message += " (in the process that starts the ranks)"
         self._end(failure)
 
     def _end(self, failure: Ended | None) -> NoReturn:
-        for line in self._lines:
+        for pipe in self._pipes:
             with suppress(OSError):
-                line.order(Order(kind="end", failure=failure))
+                pipe.order(Order(kind="end", failure=failure))
         process.leave(0)
 
     def _hang_up(self) -> None:
-        while self._lines:
-            self._lines.pop().connection.close()
+        while self._pipes:
+            self._pipes.pop().connection.close()
 
     def _check_count(self, count: int, target: str) -> None:
         if self._started and not self._target:  # helpers have taken the ranks' places
-            starts.give_up_for_parent(self._channel, target)
-        if not self._started and count not in (0, len(self._lines)):
-            self._end(starts.other_count(count, len(self._lines)))
+            starts.give_up_for_parent(self._sender, target)
+        if not self._started and count not in (0, len(self._pipes)):
+            self._end(starts.other_count(count, len(self._pipes)))
 
     def _refuse_joining(self, world_size: int | None) -> None:
         if os.getpid() != self._pid:  # a helper, for all that was known
-            starts.give_up_for_parent(self._channel, starts.current_target())
+            starts.give_up_for_parent(self._sender, starts.current_target())
         if (world_size or 1) > 1 and any(one.is_alive() for one in self._started):
-            starts.give_up_for_parent(self._channel)
+            starts.give_up_for_parent(self._sender)
         self._end(_IS_RANK)
 
     def _refuse_training(self, *_: object) -> None:
-        if os.getpid() == self._pid and len(self._started) < len(self._lines):
+        if os.getpid() == self._pid and len(self._started) < len(self._pipes):
             self._end(_IS_RANK)
 
     def _start(self, start: Function, child: BaseProcess) -> None:
-        if len(self._started) == len(self._lines):
+        if len(self._started) == len(self._pipes):
             # Either the ranks are about to say that there are more of them, or this is a second round.
             for earlier in self._started:
                 earlier.join()
-            self._end(Ended(how="parked"))
-        line = self._lines[len(self._started)]
+            self._end(Ended(how="stopped"))
+        pipe = self._pipes[len(self._started)]
         self._started.append(child)
         if starts.is_forked(child):
-            self._fork(start, child, line)
+            self._fork(start, child, pipe)
         else:
-            vars(child)["_Popen"] = lambda _: _Spawned(child, line)
+            vars(child)["_Popen"] = lambda _: _Spawned(child, pipe)
             start(child)
 
-    def _fork(self, start: Function, child: BaseProcess, line: Line) -> None:
+    def _fork(self, start: Function, child: BaseProcess, pipe: ParentPipe) -> None:
         """What a fork inherits cannot be sent, so the waiting rank gives its own descriptors to the fork."""
-        line.order(Order(kind="fork"))
-        assigned, descriptors = line.receive()
+        pipe.order(Order(kind="fork"))
+        assigned, descriptors = pipe.receive()
         run = child.run
         vars(child)["run"] = lambda: self._keep(Assignment.model_validate_json(assigned), run, *descriptors)
         start(child)
@@ -124,7 +126,7 @@ class Parent:
         if not (pid := os.fork()):
             os.setsid()
             process.begin_in_fork(assignment, output)
-            self._live(assignment, Channel(events), self._groups, lambda: starts.run_target(run))
+            self._run_rank(assignment, EventSender(events), self._groups, lambda: starts.run_target(run))
         forkserver.write_signed(exit_code, code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
         while code:
             signal.pause()
@@ -148,8 +150,8 @@ class _Spawned(popen_forkserver.Popen):
     DupFd = Inherited  # type: ignore[assignment]
     _fds: list[int]
 
-    def __init__(self, child: BaseProcess, line: Line) -> None:
-        self._line = line
+    def __init__(self, child: BaseProcess, pipe: ParentPipe) -> None:
+        self._pipe = pipe
         super().__init__(child)
 
     def _launch(self, child: BaseProcess) -> None:
@@ -164,6 +166,6 @@ class _Spawned(popen_forkserver.Popen):
         # This end stays open, so a crash never shows here: a parent that learnt of it would kill the other ranks.
         self.sentinel, exit_code = os.pipe()
         order = Order(kind="spawn", variables=dict(os.environ))
-        self._line.order(order, [exit_code, resource_tracker.getfd() or 0, *self._fds])
-        self._line.send(pickled.getvalue())
+        self._pipe.order(order, [exit_code, resource_tracker.getfd() or 0, *self._fds])
+        self._pipe.send(pickled.getvalue())
         self.pid = forkserver.read_signed(self.sentinel)

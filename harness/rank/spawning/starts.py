@@ -15,7 +15,7 @@ import torch
 from harness.evidence.position import is_users
 from harness.evidence.run import Ended
 from harness.evidence.spec import Spawning
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.patching import Function, wrap
 
 _TORCH_SPAWN = sys.modules["torch.multiprocessing.spawn"]
@@ -65,18 +65,18 @@ def run_target(run: Callable[[], None]) -> None:
         raise
 
 
-def notice_helper(channel: Channel, spawning: Spawning) -> None:
+def notice_helper(sender: EventSender, spawning: Spawning) -> None:
     """For a process that took a rank's place, and has ended without joining a group or training."""
     started_by = vars(multiprocessing.current_process()).get("_target")
     if not spawning.target and not _is_torchs(getattr(started_by, "__code__", None)) and (name := current_target()):
-        give_up_for_parent(channel, helpers=[*spawning.helpers, name])
+        give_up_for_parent(sender, helpers=[*spawning.helpers, name])
 
 
 def give_up_for_parent(
-    channel: Channel, target: str | None = None, may_be_helper: bool = False, helpers: Sequence[str] = ()
+    sender: EventSender, target: str | None = None, may_be_helper: bool = False, helpers: Sequence[str] = ()
 ) -> NoReturn:
     """The runner starts the script again, as a parent."""
-    channel.stop(
+    sender.stop(
         Ended(
             how="unable",
             reason="own_processes",
@@ -98,7 +98,7 @@ def other_count(count: int, world_size: int, target: str | None = None) -> Ended
     )
 
 
-def run_in_place(spawning: Spawning, channel: Channel) -> None:
+def run_in_place(spawning: Spawning, sender: EventSender) -> None:
     """For a world of one. The observer is here, and the script may as well skip the start and call its function."""
 
     def start(_: Function, process: BaseProcess) -> None:
@@ -111,7 +111,7 @@ def run_in_place(spawning: Spawning, channel: Channel) -> None:
 
     def check_count(count: int, target: str) -> None:
         if count > 1:
-            channel.stop(other_count(count, 1))
+            sender.stop(other_count(count, 1))
 
     on_start(spawning, start, check_count)
 

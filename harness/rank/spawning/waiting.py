@@ -16,29 +16,29 @@ from typing import Any, NoReturn
 from harness.evidence.assignment import Assignment
 from harness.evidence.run import Ended
 from harness.rank import process, shared_imports
-from harness.rank.channel import Channel
+from harness.rank.event_sender import EventSender
 from harness.rank.spawning import starts
-from harness.rank.spawning.line import Line, Order
 from harness.rank.spawning.parent import Inherited
+from harness.rank.spawning.parent_pipe import Order, ParentPipe
 
 _KILLED = Ended(how="exited", message="a signal or os._exit ended the process that starts the ranks")
 
 
 class WaitingRank:
-    def __init__(self, assignment: Assignment, channel: Channel, line: Line) -> None:
-        self._assignment, self._channel, self._line = assignment, channel, line
+    def __init__(self, assignment: Assignment, sender: EventSender, pipe: ParentPipe) -> None:
+        self._assignment, self._sender, self._pipe = assignment, sender, pipe
         self._listener = threading.Thread(target=self._hear_end, name="harness-parent", daemon=True)
         self._exit_code: int | None = None
 
     def wait(self) -> Callable[[], None]:
         """The spawned process's work. For a forked one, this process only stands in, and never returns."""
-        timeout = self._assignment.setting.timeout
-        if not self._line.connection.poll(timeout):
+        timeout = self._assignment.job_env.timeout
+        if not self._pipe.connection.poll(timeout):
             message = f"the script did not start rank {self._assignment.rank} within {timeout:g} s"
-            self._channel.give_up("rank_not_started", message, "If it takes this long by right, raise the timeout.")
+            self._sender.give_up("rank_not_started", message, "If it takes this long by right, raise the timeout.")
         order, descriptors = self._next_order()
         if order.kind == "end":
-            self._channel.send(order.failure or Ended(how="finished"))
+            self._sender.send(order.failure or Ended(how="finished"))
             process.leave(0)
         if order.kind == "fork":
             self._stand_in_for_fork()
@@ -46,8 +46,8 @@ class WaitingRank:
         vars(resource_tracker._resource_tracker)["_fd"] = tracker
         os.environ.clear()
         os.environ.update(order.variables)
-        shared_imports.adopt(self._assignment, self._channel)
-        pickled = io.BytesIO(self._line.receive()[0])
+        shared_imports.adopt(self._assignment, self._sender)
+        pickled = io.BytesIO(self._pipe.receive()[0])
         forkserver.write_signed(self._exit_code, os.getpid())
         self._listener.start()
         return lambda: _run_spawned(pickled)
@@ -64,19 +64,19 @@ class WaitingRank:
 
     def _next_order(self) -> tuple[Order, list[int]]:
         try:
-            content, descriptors = self._line.receive()
+            content, descriptors = self._pipe.receive()
         except (EOFError, OSError):
             return Order(kind="end", failure=_KILLED), []
         return Order.model_validate_json(content), descriptors
 
     def _hear_end(self) -> None:
         if failure := self._next_order()[0].failure:
-            self._channel.send(failure)
+            self._sender.send(failure)
 
     def _stand_in_for_fork(self) -> NoReturn:
         faulthandler.disable()
         reader, writer = os.pipe()
-        self._line.send(self._assignment.model_dump_json().encode(), [self._channel.fileno(), 1, writer])
+        self._pipe.send(self._assignment.model_dump_json().encode(), [self._sender.fileno(), 1, writer])
         self._listener.start()
         if (code := forkserver.read_signed(reader)) < 0:
             if -code != signal.SIGKILL:

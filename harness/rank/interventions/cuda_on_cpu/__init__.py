@@ -41,7 +41,7 @@ class StandIn:
         if self._is_installed:
             return
         self._is_installed = True
-        if "ACCELERATE_USE_CPU" not in assignment.setting.env:
+        if "ACCELERATE_USE_CPU" not in assignment.job_env.env:
             os.environ.pop("ACCELERATE_USE_CPU", None)
         asked, used = (functools.partial(self._note, field) for field in ("was_asked", "was_used"))
         answers.install(options.gpus or int(assignment.variables["LOCAL_WORLD_SIZE"]), asked)

@@ -1,4 +1,4 @@
-"""A rank's line to the harness."""
+"""Sends a rank's events to the harness."""
 
 import errno
 import json
@@ -15,7 +15,7 @@ from harness.evidence.record import Record
 from harness.evidence.run import Ended
 
 
-class Channel:
+class EventSender:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(True)
@@ -53,9 +53,9 @@ class Channel:
             pass
         self._die()
 
-    def stop(self, last_word: Ended) -> NoReturn:
+    def stop(self, final_event: Ended) -> NoReturn:
         """Waits to be ended. An exception would run the script's `finally` blocks, which may write checkpoints."""
-        self.send(last_word)
+        self.send(final_event)
         while True:
             time.sleep(3600)
 

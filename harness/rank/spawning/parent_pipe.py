@@ -1,4 +1,4 @@
-"""The line between a script's parent process and one waiting rank."""
+"""The pipe between a script's parent process and one waiting rank."""
 
 import os
 import socket
@@ -20,7 +20,7 @@ class Order(Record):
     failure: Ended | None = None
 
 
-class Line:
+class ParentPipe:
     def __init__(self, descriptor: int) -> None:
         self.connection = Connection(descriptor)
 

@@ -14,7 +14,7 @@ from training_script import script
 
 from harness.errors import UsageError
 from harness.launch.cluster import copies
-from harness.launch.cluster.place import find_place
+from harness.launch.cluster.cluster_env import find_cluster
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
 SCENARIO = "workload: {script: train.py, steps: 4}\nchecks: [replicas]\nenv: {PYTHONHASHSEED: 0}\n"
@@ -23,14 +23,14 @@ SCENARIO = "workload: {script: train.py, steps: 4}\nchecks: [replicas]\nenv: {PY
 @pytest.fixture
 def start(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     started = []
 
     def start_node(node, scenario=SCENARIO, source=None, **variables):
         (folder := tmp_path / f"node {node}").mkdir()
         (folder / "s.yaml").write_text(scenario)
         (folder / "train.py").write_text(source or script())
-        env = os.environ | SRUN | meeting | {"SLURM_NODEID": str(node)} | variables
+        env = os.environ | SRUN | rendezvous | {"SLURM_NODEID": str(node)} | variables
         command = [sys.executable, "-m", "harness", "s.yaml", "--out", str(tmp_path / "out")]
         started.append(subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL))
         return started[-1]
@@ -118,8 +118,8 @@ def test_the_command_of_the_kubernetes_job_accepts_two_nodes(tmp_path):
 
 
 def test_node_0_is_the_first_of_slurm_s_list():
-    place = find_place(SRUN | {"SLURM_STEP_NODELIST": "gpu[03-05,09],cpu1", "SLURM_NODEID": "1"})
-    assert (place.address, place.node, place.nodes) == ("gpu03", 1, 2)
+    cluster = find_cluster(SRUN | {"SLURM_STEP_NODELIST": "gpu[03-05,09],cpu1", "SLURM_NODEID": "1"})
+    assert (cluster.address, cluster.node, cluster.nodes) == ("gpu03", 1, 2)
 
 
 @pytest.mark.parametrize(
@@ -131,4 +131,4 @@ def test_node_0_is_the_first_of_slurm_s_list():
 )
 def test_several_harnesses_on_a_node_are_refused(variables, remedy):
     with pytest.raises(UsageError, match=remedy):
-        find_place(variables)
+        find_cluster(variables)

@@ -13,7 +13,7 @@ _SLURM_PORTS = range(20000, 30000)  # below the ports that the system hands out
 
 
 @dataclass(frozen=True)
-class Place:
+class ClusterEnv:
     node: int
     nodes: int
     address: str  # of node 0
@@ -23,18 +23,18 @@ class Place:
     join_seconds: float
 
 
-def find_place(variables: Mapping[str, str] = os.environ) -> Place | None:
+def find_cluster(variables: Mapping[str, str] = os.environ) -> ClusterEnv | None:
     """None where this process is alone. torchrun comes first, since srun may have started it."""
     return _under_torchrun(variables) if "TORCHELASTIC_RUN_ID" in variables else _under_slurm(variables)
 
 
-def _under_torchrun(variables: Mapping[str, str]) -> Place | None:
+def _under_torchrun(variables: Mapping[str, str]) -> ClusterEnv | None:
     nodes = _number(variables, "GROUP_WORLD_SIZE", 1)
     if _number(variables, "WORLD_SIZE", nodes) != nodes:
         raise UsageError("the harness starts each node's ranks itself; give torchrun --nproc-per-node 1")
     if nodes == 1:
         return None
-    return Place(
+    return ClusterEnv(
         node=_number(variables, "GROUP_RANK", 0),
         nodes=nodes,
         address=variables.get("MASTER_ADDR", "localhost"),
@@ -45,7 +45,7 @@ def _under_torchrun(variables: Mapping[str, str]) -> Place | None:
     )
 
 
-def _under_slurm(variables: Mapping[str, str]) -> Place | None:
+def _under_slurm(variables: Mapping[str, str]) -> ClusterEnv | None:
     """Only srun sets the variables of a step. A batch script itself runs once, however many nodes it has."""
     tasks = _number(variables, "SLURM_STEP_NUM_TASKS", 1)
     if tasks == 1:
@@ -53,7 +53,7 @@ def _under_slurm(variables: Mapping[str, str]) -> Place | None:
     if tasks != _number(variables, "SLURM_STEP_NUM_NODES", 1):
         raise UsageError("the harness starts each node's ranks itself; give srun --ntasks-per-node=1")
     job, step = _number(variables, "SLURM_JOB_ID", 0), _number(variables, "SLURM_STEP_ID", 0)
-    return Place(
+    return ClusterEnv(
         node=_number(variables, "SLURM_NODEID", 0),
         nodes=tasks,
         address=variables.get("MASTER_ADDR") or _first_host(variables.get("SLURM_STEP_NODELIST", "")),

@@ -1,13 +1,13 @@
-"""A fleet whose nodes are reached through their agents."""
+"""A node group whose nodes are reached through their agents."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.errors import Unverified
 from harness.evidence.instruments import Fault
-from harness.evidence.spec import RunSpec, Setting
-from harness.launch.fleet import Hardware, Message, ranks_per_node
-from harness.launch.remote.line import wait
+from harness.evidence.spec import JobEnv, RunSpec
+from harness.launch.node_group import Hardware, Message, ranks_per_node
+from harness.launch.remote.connection import wait
 from harness.launch.remote.peer import Peer
 
 # How long a node may leave a request unanswered, in seconds.
@@ -16,7 +16,7 @@ _TO_DO_A_CHORE = 120
 _AT_LEAST = 10
 
 
-class RemoteFleet:
+class RemoteNodeGroup:
     def __init__(self, peers: Sequence[Peer], address: str, is_script: bool) -> None:
         """The other nodes reach node 0 at `address`."""
         self.peers, self._address = peers, address
@@ -26,19 +26,19 @@ class RemoteFleet:
         self._in_run: Sequence[Peer] = ()
         self._patience: float = _AT_LEAST
 
-    def hardware(self, setting: Setting) -> list[Hardware]:
-        asked = {"setting": setting.model_dump_json(), "for_script": self._is_script}
-        answers = call(self.peers, "hardware", _TO_IMPORT_TORCH + setting.timeout, **asked)
+    def hardware(self, job_env: JobEnv) -> list[Hardware]:
+        asked = {"job_env": job_env.model_dump_json(), "for_script": self._is_script}
+        answers = call(self.peers, "hardware", _TO_IMPORT_TORCH + job_env.timeout, **asked)
         for peer, answer in zip(self.peers, answers, strict=True):
             if answer is None:
                 raise Unverified("node_lost", f"node {peer.node} {peer.fate or peer.trouble} before any rank started")
         return list(map(Hardware.model_validate, answers))
 
-    def start(self, spec: RunSpec, setting: Setting) -> None:
-        per_node = ranks_per_node(spec, setting)
+    def start(self, spec: RunSpec, job_env: JobEnv) -> None:
+        per_node = ranks_per_node(spec, job_env)
         self._in_run = self.peers[: spec.world_size // per_node]
-        self._patience = max(setting.timeout, _AT_LEAST)
-        run: dict[str, Any] = {"spec": spec.model_dump_json(), "setting": setting.model_dump_json()}
+        self._patience = max(job_env.timeout, _AT_LEAST)
+        run: dict[str, Any] = {"spec": spec.model_dump_json(), "job_env": job_env.model_dump_json()}
         ranks = [list(range(first, first + per_node)) for first in range(0, spec.world_size, per_node)]
         for peer in self._in_run:
             peer.trouble = None
@@ -50,7 +50,7 @@ class RemoteFleet:
             peer.ask("start", ranks=ranks[peer.node], address=self._address, port=port)
         _answers(self._in_run, _TO_DO_A_CHORE)
 
-    def side_fleet(self, spec: RunSpec, setting: Setting) -> None:
+    def side_group(self, spec: RunSpec, job_env: JobEnv) -> None:
         """An agent serves one run at a time."""
 
     def poll(self, timeout: float) -> list[Message]:
@@ -119,6 +119,6 @@ def _answers(peers: Sequence[Peer], patience: float) -> list[Any]:
 
 
 def _listen(peers: Sequence[Peer], seconds: float, patience: float) -> None:
-    wait([peer.line for peer in peers], seconds)
+    wait([peer.connection for peer in peers], seconds)
     for peer in peers:
         peer.listen(patience)

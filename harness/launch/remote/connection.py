@@ -25,12 +25,12 @@ class Readable(Protocol):
     def fileno(self) -> int: ...
 
 
-class Line:
+class NodeConnection:
     """Never blocks, so that a peer that has frozen holds nobody up. `wait` moves the bytes."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self.socket = connection
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(False)
+        self.socket = connected
         self.open = True
         self.timed_out = False  # it closed because the network went quiet, not because the peer hung up
         self.heard_at = time.monotonic()
@@ -47,7 +47,7 @@ class Line:
             self.move(selectors.EVENT_WRITE)
 
     def receive(self) -> Frame | None:
-        """The next frame that has arrived whole, if any. Bytes that are no frame close the line."""
+        """The next frame that has arrived whole, if any. Bytes that are no frame close the connection."""
         if len(self._incoming) < _LENGTHS.size:
             return None
         header_length, body_length = _LENGTHS.unpack_from(self._incoming)
@@ -65,7 +65,7 @@ class Line:
         return frame
 
     def next_frame(self, seconds: float) -> Frame | None:
-        """Waits for one. None if the line closes or the time runs out."""
+        """Waits for one. None if the connection closes or the time runs out."""
         deadline = time.monotonic() + seconds
         while (frame := self.receive()) is None and self.open and (left := deadline - time.monotonic()) > 0:
             wait([self], left)
@@ -95,12 +95,16 @@ class Line:
         self.socket.close()
 
 
-def wait(lines: Iterable[Line], seconds: float | None, *others: Readable) -> None:
-    """Until a line has moved some bytes, or one of `others` can be read."""
+def wait(connections: Iterable[NodeConnection], seconds: float | None, *others: Readable) -> None:
+    """Until a connection has moved some bytes, or one of `others` can be read."""
     with selectors.DefaultSelector() as selector:
-        for line in lines:
-            if line.open:
-                selector.register(line.socket, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(line.unsent), line)
+        for connection in connections:
+            if connection.open:
+                selector.register(
+                    connection.socket,
+                    selectors.EVENT_READ | selectors.EVENT_WRITE * bool(connection.unsent),
+                    connection,
+                )
         for other in others:
             selector.register(other, selectors.EVENT_READ)
         ready = selector.select(seconds)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from harness.evidence.instruments import Fault
 from harness.evidence.record import Record
 from harness.evidence.run import Event
-from harness.evidence.spec import RunSpec, Setting
+from harness.evidence.spec import JobEnv, RunSpec
 
 if TYPE_CHECKING:  # agents import this module, and read no scenario
     from harness.scenario.job import Job
@@ -31,17 +31,17 @@ class Hardware(Record):
     nodes: int = 1  # those of the job that it holds
 
 
-class Fleet(Protocol):
+class NodeGroup(Protocol):
     """The nodes of one job. One run at a time: start, poll until it is over, stop."""
 
     shares_files: bool  # what a script writes on one node, the others can read
     idle_nodes: Mapping[int, str]  # those of the cluster that the job leaves out, with their hosts
 
-    def hardware(self, setting: Setting) -> list[Hardware]: ...
+    def hardware(self, job_env: JobEnv) -> list[Hardware]: ...
 
-    def start(self, spec: RunSpec, setting: Setting) -> None: ...
+    def start(self, spec: RunSpec, job_env: JobEnv) -> None: ...
 
-    def side_fleet(self, spec: RunSpec, setting: Setting) -> "AbstractContextManager[Fleet] | None":
+    def side_group(self, spec: RunSpec, job_env: JobEnv) -> "AbstractContextManager[NodeGroup] | None":
         """The same nodes again, for this one run, which another thread may then supervise. None if they cannot."""
 
     def poll(self, timeout: float) -> list[Message]: ...
@@ -66,19 +66,19 @@ class Fleet(Protocol):
 
 
 class Launcher(Protocol):
-    def fleet(self, job: "Job") -> AbstractContextManager[Fleet]:
+    def node_group(self, job: "Job") -> AbstractContextManager[NodeGroup]:
         """Raises Unverified if the job cannot run here. Leaving it clears the job's scratch space."""
 
-    def gpus_of_nodes(self, job: "Job", setting: Setting) -> list[int]:
+    def gpus_of_nodes(self, job: "Job", job_env: JobEnv) -> list[int]:
         """What the job's nodes could have, whatever its world size. Raises Unverified."""
 
     def close(self) -> None: ...
 
 
-def node_of(rank: int, spec: RunSpec, setting: Setting) -> int:
-    return rank // ranks_per_node(spec, setting)
+def node_of(rank: int, spec: RunSpec, job_env: JobEnv) -> int:
+    return rank // ranks_per_node(spec, job_env)
 
 
-def ranks_per_node(spec: RunSpec, setting: Setting) -> int:
+def ranks_per_node(spec: RunSpec, job_env: JobEnv) -> int:
     """A run of one process uses node 0 alone."""
-    return max(1, spec.world_size // setting.nodes)
+    return max(1, spec.world_size // job_env.nodes)

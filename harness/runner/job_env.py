@@ -6,8 +6,8 @@ from typing import Literal
 
 from harness import wording
 from harness.errors import Unverified, UsageError
-from harness.evidence.spec import Setting
-from harness.launch.fleet import Fleet, Hardware, Launcher
+from harness.evidence.spec import JobEnv
+from harness.launch.node_group import Hardware, Launcher, NodeGroup
 from harness.scenario.job import BuiltIn, Job
 from harness.scenario.job_builder import DEFAULT_WORLD_SIZE
 
@@ -36,24 +36,24 @@ def _ranks_for_gpus(job: Job, launcher: Launcher) -> int:
     return next(ranks for ranks in candidates if ranks * job.nodes % parts == 0)
 
 
-def on_cpu(job: Job) -> Setting:
-    return _setting(job, "gloo", "cpu")
+def on_cpu(job: Job) -> JobEnv:
+    return _job_env(job, "gloo", "cpu")
 
 
-def resolve(job: Job, fleet: Fleet) -> Setting:
+def resolve(job: Job, node_group: NodeGroup) -> JobEnv:
     """Raises Unverified rather than run on anything but what was asked for."""
     if job.is_for_cpu:
         return on_cpu(job)
-    machines = fleet.hardware(on_cpu(job))
+    machines = node_group.hardware(on_cpu(job))
     poorest = min(machines, key=lambda machine: (machine.gpus // machine.nodes, machine.nccl))
     per_node, gpus = job.world_size // job.nodes, poorest.gpus // poorest.nodes
     if job.backend != "gloo" and gpus >= per_node and poorest.nccl:
-        return _setting(job, "nccl", "cuda")
+        return _job_env(job, "nccl", "cuda")
     # A script may need a GPU to run at all, while a built-in workload gains nothing from sharing one.
     if job.backend != "nccl" and poorest.gpus and (job.device == "cuda" or job.is_script):
         _refuse_halo_over_gloo(job)
         shared = poorest.gpus if poorest.gpus < per_node or poorest.nodes > 1 else None
-        return _setting(job, "gloo", "cuda").model_copy(update={"shared_gpus": shared})
+        return _job_env(job, "gloo", "cuda").model_copy(update={"shared_gpus": shared})
     if job.backend == "auto" and job.device == "auto":
         return on_cpu(job)
     if gpus >= per_node:
@@ -86,8 +86,8 @@ def _refuse_halo_over_gloo(job: Job) -> None:
         raise Unverified("needs_nccl", message, f"Use backend nccl, or {' '.join(retry)}.", retry)
 
 
-def _setting(job: Job, backend: Literal["gloo", "nccl"], device: Literal["cpu", "cuda"]) -> Setting:
-    return Setting(
+def _job_env(job: Job, backend: Literal["gloo", "nccl"], device: Literal["cpu", "cuda"]) -> JobEnv:
+    return JobEnv(
         backend=backend,
         device=device,
         seed=job.seed,

@@ -1,4 +1,4 @@
-"""Posts or reads one value in torchrun's store: `noticeboard HOST PORT SECONDS KEY [VALUE]`.
+"""Posts or reads one value in torchrun's store: `store_client HOST PORT SECONDS KEY [VALUE]`.
 
 A process of its own, since the one that judges never imports torch.
 """

@@ -1,4 +1,4 @@
-"""What a job's containers are made of. Jobs with equal layouts share containers, which stay warm."""
+"""What a job's containers are made of. Jobs with equal specs share containers, which stay warm."""
 
 import os
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from harness.scenario.job import Job, Script
 
 CPU_IMAGE, CUDA_IMAGE = "distributed-harness:cpu", "distributed-harness:cuda"  # what compose.yaml builds
 
-# Nodes run the judge's own copy of the package, so the two ends of a line never differ.
+# Nodes run the judge's own copy of the package, so the two ends of a connection never differ.
 _PACKAGE = Path(__file__).parents[2]
 _PACKAGE_PARENT = "/opt/harness-node"
 _AGENT = f"""\
@@ -26,7 +26,7 @@ Gpus = Literal["own", "shared", "none"]
 
 
 @dataclass(frozen=True)
-class Layout:
+class ContainerSpec:
     image: str | None
     nodes: int
     folders: tuple[Path, ...]  # the user's, each at its own path
@@ -34,11 +34,11 @@ class Layout:
     gpus_per_node: int
 
     @classmethod
-    def of(cls, job: Job) -> "Layout":
+    def of(cls, job: Job) -> "ContainerSpec":
         gpus = _gpus(job)
         return cls(job.image, job.nodes, _folders(job), gpus, job.world_size // job.nodes if "own" in gpus else 0)
 
-    def choices(self) -> list["Layout"]:
+    def choices(self) -> list["ContainerSpec"]:
         """Layouts with one image and one way to get GPUs, best first."""
         return [
             replace(self, gpus=(gpus,), image=self.image or (CPU_IMAGE if gpus == "none" else CUDA_IMAGE))
@@ -59,7 +59,7 @@ class Layout:
             "cap_drop": ["ALL"],
             "security_opt": ["no-new-privileges"],
             "stdin_open": True,
-            "log_config": LogConfig(type="none"),  # its output is the line to the judge
+            "log_config": LogConfig(type="none"),  # its output is the connection to the judge
             "healthcheck": {"test": ["NONE"]},
             **self._user(rootless),
             **self._gpu_options(node, rootless),
