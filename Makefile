@@ -16,16 +16,18 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 STAMPS := $(VENV)/installed
 
-.PHONY: run test test-gpu lint bench install
+.PHONY: run test test-slow test-gpu lint bench install
 .DELETE_ON_ERROR:
 
 run: $(STAMPS)/run
 	$(BIN)/harness run $(SCENARIO) $(ARGS)
 
 # The tests start many interpreters, which may not be allowed to cache bytecode themselves.
-test: $(STAMPS)/test
+test: MARKS := not slow
+test-slow: MARKS := slow
+test test-slow: $(STAMPS)/test
 	@$(BIN)/python -m compileall -q harness
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" $(ARGS)
 
 # The tests that `make test` runs on fake GPUs, on real ones. Those that need more GPUs than there are, are skipped.
 test-gpu: $(STAMPS)/test

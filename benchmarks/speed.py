@@ -1,13 +1,19 @@
 """The harness beside what people would otherwise run."""
 
+import shutil
+import signal
 import statistics
+import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.measuring import (
     PROGRAMS,
     ROOT,
+    VARIABLES,
     Benchmark,
     Command,
     Pair,
@@ -23,24 +29,42 @@ from benchmarks.measuring import (
 _PLAIN = PROGRAMS / "plain_checks.py"
 _CHECKS = ["all_reduce", "replicas"]
 _WORLD_SIZES = [1, 2, 3, 4, 6, 8]
+_SCRIPTS = {
+    "examples/train.py": 1.5,
+    "tests/frameworks/hf_trainer.py": 1.3,
+    "tests/frameworks/lightning_trainer.py": 1.3,
+}
 
 
 def eight_ranks(rounds: int) -> Iterator[Row]:
     ours = _timed(scenario(world_size=8, checks=_CHECKS))
     pair = alternate(ours, _timed([sys.executable, _PLAIN, "8"]), rounds)
-    yield _faster("`all_reduce` and `replicas` at 8 ranks, against an `mp.spawn` script", pair, 4)
+    yield _faster("`all_reduce` and `replicas` at 8 ranks, against an `mp.spawn` script", pair, 5)
 
 
 def six_sizes(rounds: int) -> Iterator[Row]:
     ours = _timed(scenario(world_size=_WORLD_SIZES, checks=_CHECKS))
     pair = alternate(ours, lambda: sum(seconds(torchrun(size, _PLAIN)) for size in _WORLD_SIZES), rounds)
-    yield _faster("The same at 1, 2, 3, 4, 6 and 8 ranks, against one torchrun each", pair, 8)
+    yield _faster("The same at 1, 2, 3, 4, 6 and 8 ranks, against one torchrun each", pair, 10)
 
 
 def check_a_script(rounds: int) -> Iterator[Row]:
-    script = ROOT / "examples" / "train.py"
-    pair = alternate(_timed(harness("check", "--out", "out", script)), _timed(torchrun(2, script)), rounds)
-    yield _faster("`harness check examples/train.py`, against one run under torchrun", pair, 1)
+    for source, target in _SCRIPTS.items():
+        script = shutil.copy(ROOT / source, ".")
+        pair = alternate(_timed(harness("check", "--out", "out", script)), _timed(torchrun(2, script)), rounds)
+        yield _faster(f"`harness check {source}`, against one run under torchrun", pair, target)
+
+
+def watch(rounds: int) -> Iterator[Row]:
+    """The baseline runs in another folder, since the files that it writes would start a check."""
+    for source in _SCRIPTS:
+        folder = Path(Path(source).stem).resolve()
+        folder.mkdir()
+        with _watching(Path(shutil.copy(ROOT / source, folder))) as check_again:
+            pair = alternate(check_again, _timed(torchrun(2, shutil.copy(ROOT / source, "."))), rounds)
+        yield _faster(
+            f"From an edit of `{source}` to the verdict of `--watch`, against one run under torchrun", pair, 3
+        )
 
 
 def overhead(rounds: int) -> Iterator[Row]:
@@ -54,9 +78,9 @@ def overhead(rounds: int) -> Iterator[Row]:
         measured = f"{pair.ratio - 1:+.1%}: {1000 * pair.ours:.0f} against {1000 * pair.baseline:.0f} ms"
         yield Row(
             f"A step of 10.5M parameters and {batch} samples under `replicas` and `finite`, against unobserved",
-            f"{measured}; {1000 * hooks:.0f} ms in the hooks",
-            "+5% at most",
-            pair.ratio <= 1.05,
+            f"{1000 * hooks:.0f} ms in the hooks, or {hooks / pair.baseline:.1%} of the step; in all {measured}",
+            "4% in the hooks",
+            hooks <= 0.04 * pair.baseline,
         )
 
 
@@ -91,6 +115,31 @@ def answers(rounds: int) -> Iterator[Row]:
     yield Row("`--help`, `list`, and a scenario error", measured, "about 0.5 s", max(times) < 0.6)
 
 
+@contextmanager
+def _watching(script: Path) -> Iterator[Callable[[], float]]:
+    """Gives a function that edits the script, and returns the seconds until its new verdict."""
+    command = harness("check", "--watch", script.name)
+    with subprocess.Popen(command, cwd=script.parent, env=VARIABLES, stdout=subprocess.PIPE, text=True) as process:
+
+        def wait_for(start: str) -> None:
+            if not any(line.startswith(start) for line in process.stdout or ()):
+                raise SystemExit(f"{command} ended with {process.wait()}")
+
+        def check_again() -> float:
+            started = time.perf_counter()
+            script.write_text(f"{script.read_text()}# edited\n")
+            wait_for("PASS")
+            taken = time.perf_counter() - started
+            wait_for("Waiting")
+            return taken
+
+        try:
+            wait_for("Waiting")
+            yield check_again
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
 def _timed(command: Command) -> Callable[[], float]:
     return lambda: seconds(command)
 
@@ -113,5 +162,5 @@ def _faster(work: str, pair: Pair, target: float) -> Row:
 
 BENCHMARKS: dict[str, Benchmark] = {
     benchmark.__name__: benchmark
-    for benchmark in (eight_ranks, six_sizes, check_a_script, overhead, bandwidth, pytest_ranks, answers)
+    for benchmark in (eight_ranks, six_sizes, check_a_script, watch, overhead, bandwidth, pytest_ranks, answers)
 }

@@ -55,11 +55,14 @@ jobs:
       - run: make test ARGS=--junitxml=build/tests.xml
         env:
           TORCH: ${{ matrix.torch }}
+      - run: make test-slow ARGS=--junitxml=build/slow-tests.xml
+        env:
+          TORCH: ${{ matrix.torch }}
       - if: always()
         uses: actions/upload-artifact@v7
         with:
           name: tests-python-${{ matrix.python }}-torch-${{ matrix.torch }}
-          path: build/tests.xml
+          path: build/*.xml
           overwrite: true
 
   # Ranks are forked, which fails on GPUs if anything has asked the driver before. A CUDA build shows that with no GPU.

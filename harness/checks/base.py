@@ -16,6 +16,7 @@ from harness.scenario.options import Options
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
+READ_LOGS = "Read the ranks' logs, and run the check again."  # where ranks ended without all their results
 HEADLINE_WIDTH = 58  # what 80 columns leave beside a status and a check's name
 RUN_INCOMPLETE = "the run failed before this could be checked; see liveness"
 

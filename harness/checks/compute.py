@@ -9,7 +9,17 @@ from typing import Annotated, Any, Literal
 from pydantic import ByteSize, Field
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe_spec, require_complete, unverified
+from harness.checks.base import (
+    READ_LOGS,
+    Definition,
+    Judgement,
+    Runs,
+    failed,
+    passed,
+    probe_spec,
+    require_complete,
+    unverified,
+)
 from harness.checks.collectives.fields import Name, Some
 from harness.checks.ranks import group_ranks_by, minority
 from harness.checks.timing import duration, figure
@@ -86,7 +96,7 @@ def judge(job: Job, options: ComputeOptions, runs: Runs) -> Judgement:
     if not findings:
         require_complete(run)
         if missing := [rank.rank for rank in run.ranks if rank.rank not in timings]:
-            return unverified("missing_cases", f"{wording.ranks(missing)} did not report every case")
+            return unverified("missing_cases", f"{wording.ranks(missing)} did not report every case", READ_LOGS)
         if idle := [rank.rank for rank in run.ranks if not _observations(rank, "digest")]:
             message = f"the device of {wording.ranks(idle)} supports none of these operations"
             return unverified("no_cases", message, "Name other `operations` or `dtypes`.")

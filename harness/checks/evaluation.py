@@ -271,9 +271,9 @@ def _find_cause(copies: ReferenceRuns, mismatch: Mismatch, of_all: list[list[Eva
     if is_reduced and mismatch.is_given_by(as_ranks):
         return _of_batches(seen, shares, whole)
     references = [mismatch.expected, *filter(None, [_numbers_of(as_ranks).get(mismatch.place)])]
-    for factor, what in ((world_size, "times"), (1 / world_size, "times smaller than")):
+    for factor, what in ((world_size, "multiplied"), (1 / world_size, "divided")):
         if is_reduced and any(mismatch.reported.equals(one, mismatch.tolerance, factor) for one in references):
-            hint = f"That is {world_size} {what} the right number, so a total and its count cover different ranks."
+            hint = f"That is the right number {what} by {world_size}, so a total and its count cover different ranks."
             return Cause("wrong_denominator", "error", f"{hint}\n{_REDUCE}")
     if shares[0] < whole and (not is_reduced or mismatch.is_given_by(as_first)):
         how = "but the number covers only rank 0's" if is_reduced else "but no collective combined their results"

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from harness import wording
 from harness.checks.base import (
+    READ_LOGS,
     Definition,
     Judgement,
     Runs,
@@ -59,7 +60,7 @@ def judge(job: Job, options: HostsOptions, runs: Runs) -> Judgement:
     require_complete(run)
     per_node = job.world_size // job.nodes
     if not all(rank.observations for rank in run.ranks[::per_node]):
-        return unverified("missing_cases", "not every node reported its hardware and settings")
+        return unverified("missing_cases", "not every node reported its hardware and settings", READ_LOGS)
     nodes = [
         NodeFacts(run.ranks[first.rank : first.rank + per_node], first.observations[0])
         for first in run.ranks[::per_node]

@@ -15,6 +15,7 @@ from pydantic import ByteSize, Field
 
 from harness import wording
 from harness.checks.base import (
+    READ_LOGS,
     Definition,
     Judgement,
     Runs,
@@ -144,7 +145,7 @@ def judge(job: Job, options: LinksOptions, runs: Runs) -> Judgement:
     require_complete(run)
     planned, measured = sum(map(len, pairs.rounds(job.world_size, job.nodes))), _directions(run, size)
     if len(measured) != 2 * planned or sum(len(rank.observations) for rank in run.ranks) != 4 * planned:
-        return unverified("missing_cases", f"the ranks did not report all {wording.count(planned, 'link')}")
+        return unverified("missing_cases", f"the ranks did not report all {wording.count(planned, 'link')}", READ_LOGS)
 
     rule = replace(
         _RULES[backend], ratio=options.slow_ratio or _RULES[backend].ratio, floor=options.min_gb_per_sec or 0

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness import wording
 from harness.checks.base import (
+    READ_LOGS,
     Definition,
     Judgement,
     Runs,
@@ -50,7 +51,7 @@ def judge(job: Job, options: MetricSyncOptions, runs: Runs) -> Judgement:
     # Only with every rank's samples is the answer known.
     require_complete(run)
     if missing := [rank.rank for rank in run.ranks if {"kind": "done"} not in rank.observations]:
-        return unverified("missing_cases", f"{wording.ranks(missing)} did not report every metric")
+        return unverified("missing_cases", f"{wording.ranks(missing)} did not report every metric", READ_LOGS)
 
     results = _gather(run, "result")
     findings = [*filter(None, map(_wrong_result, results)), *filter(None, map(_broken, _gather(run, "promise")))]
@@ -118,8 +119,10 @@ def _broken(records: _Records) -> Finding | None:
     ranks = [rank for rank, seen in records.items() if not seen["kept"]]
     if not ranks:
         return None
-    message = f"on {wording.ranks(ranks)} it is not true that {records[ranks[0]]['name']}"
-    return Finding(code="broken_promise", message=message, rank=ranks[0] if len(ranks) == 1 else None, ranks=ranks)
+    message = f"`harness.metrics` promises that {records[ranks[0]]['name']}, but this failed on {wording.ranks(ranks)}"
+    hint = "Run the check `collectives`. If that passes, please report this as a fault of the harness."
+    culprit = ranks[0] if len(ranks) == 1 else None
+    return Finding(code="broken_promise", message=message, rank=culprit, ranks=ranks, hint=hint)
 
 
 CHECK = Definition("metric_sync", MetricSyncOptions, judge, claim="reduced metrics equal those of one process")

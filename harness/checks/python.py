@@ -64,7 +64,8 @@ def judge(job: Job, options: PythonOptions, runs: Runs) -> Judgement:
         return failed(findings, rank_metrics=metrics, cleared_ranks=frozenset(returned))
     require_complete(run)
     if missing := set(range(job.world_size)) - set(returned):
-        return unverified("did_not_return", f"{wording.ranks(missing)} ended before {name} returned")
+        hint = "Let the function return, and do not end the process in it."
+        return unverified("did_not_return", f"{wording.ranks(missing)} ended before {name} returned", hint)
     left_out = dict.fromkeys(key for seen in returned.values() for key in seen["left_out"])
     return passed(
         f"your function passed on {wording.count(job.world_size, 'rank')}",

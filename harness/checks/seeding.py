@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import Field
 
 from harness import wording
-from harness.checks.base import Definition, Judgement, Runs, failed, passed, probe_spec, require_complete
+from harness.checks.base import READ_LOGS, Definition, Judgement, Runs, failed, passed, probe_spec, require_complete
 from harness.checks.ranks import group_ranks_by, minority
 from harness.errors import Unverified
 from harness.evidence.run import Run
@@ -71,7 +71,7 @@ def _draws(run: Run, options: SeedingOptions) -> _DrawsByStream:
     require_complete(run)
     due = 1 + options.workers * options.epochs
     if missing := [rank.rank for rank in run.ranks if len(rank.observations) != due]:
-        raise Unverified("missing_streams", f"{wording.ranks(missing)} did not report every stream")
+        raise Unverified("missing_streams", f"{wording.ranks(missing)} did not report every stream", READ_LOGS)
     return {
         _StreamKey(generator, rank.rank, seen["epoch"], seen["worker"]): tuple(values)
         for rank in run.ranks

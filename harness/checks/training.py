@@ -101,7 +101,8 @@ def require_training(run: Run) -> None:
     """What a pass needs besides the absence of a fault."""
     require_complete(run)
     if idle := [rank.rank for rank in run.ranks if not rank.steps]:
-        raise Unverified("no_steps", f"{wording.ranks(idle)} took no optimizer step")
+        hint = "Give the script arguments that make every rank train."
+        raise Unverified("no_steps", f"{wording.ranks(idle)} took no optimizer step", hint)
     if not any(norm > 0 for rank in run.ranks for step in rank.steps for norm in step[Gradients].norms.values()):
         raise Unverified(
             "no_gradients",

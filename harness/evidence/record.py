@@ -29,7 +29,8 @@ K = TypeVar("K", bound=Kind)
 
 class NotRecorded(Unverified):
     def __init__(self, kind: type[Kind]) -> None:
-        super().__init__("not_recorded", f"the ranks sent no record of the kind {kind.__name__}")
+        message = f"the ranks did not send the record `{kind.__name__}`, which this check needs"
+        super().__init__("not_recorded", message, "Read the ranks' logs. If you wrote the check, declare its recorder.")
 
 
 def _typed(filed: Mapping[str, Any]) -> dict[str, Kind]:

@@ -52,7 +52,10 @@ class Finding(_Record):
     )
     accepted: bool = Field(default=False, description="The scenario's `accept` says that it is intended.")
     rank: int | None = Field(default=None, description="The culprit, where one can be told.")
-    ranks: list[int] | None = Field(default=None, description="Every rank that is involved.")
+    ranks: list[int] | None = Field(default=None, description="Every rank that is involved, unless rank_count is set.")
+    rank_count: int | None = Field(
+        default=None, description="In a rank's file, how many ranks are involved if there are too many to list."
+    )
     host: str | None = Field(
         default=None, description="The culprit's, or that of all ranks involved if they share one."
     )

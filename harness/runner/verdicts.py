@@ -16,7 +16,7 @@ from harness.evidence.instruments import HARDWARE_FAULTS, Fault
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import JobEnv
 from harness.evidence.training import PortableDigests, Weights
-from harness.results.verdict import Check, FileProtection, JobResult, Placement, RankVerdict, Status, worst
+from harness.results.verdict import Check, FileProtection, Finding, JobResult, Placement, RankVerdict, Status, worst
 from harness.runner.placement import Machines, placed, placements_of
 from harness.runner.severity import apply_expectation, apply_severity, unused_accepts
 from harness.sandbox.folders import outermost
@@ -26,6 +26,7 @@ from harness.scenario.job import BuiltIn, Job
 
 DURATION = "duration"  # stands among the checks, and sums up the rounds of a job that repeats them
 _MOST_WRITES = 200
+_LONGEST_LIST, _FIRST_KEPT = 256, 8  # in a rank's file
 
 
 @dataclass
@@ -128,11 +129,29 @@ def _for_rank(check: Check, judgement: Judgement, rank: int) -> Check:
     own: dict[str, Any] = {
         "metrics": check.metrics | judgement.rank_metrics.get(rank, {}),
         "series": check.series | judgement.rank_series.get(rank, {}),
+        "findings": _findings_for(rank, check.findings),
     }
     if rank in judgement.cleared_ranks:
         message = f"right on this rank, but {check.message}"
         own |= {"status": "pass", "reason": None, "message": message, "findings": [], "expected_failure": False}
     return check.model_copy(update=own)
+
+
+def _findings_for(rank: int, findings: list[Finding]) -> list[Finding]:
+    """Long lists stand whole in the summary alone, or the results would grow with the square of the ranks."""
+    if len(findings) > _LONGEST_LIST:
+        findings = findings[:_FIRST_KEPT] + [finding for finding in findings[_FIRST_KEPT:] if finding.rank == rank]
+    return [_with_few_ranks(finding, rank) for finding in findings]
+
+
+def _with_few_ranks(finding: Finding, rank: int) -> Finding:
+    if finding.ranks is None or len(finding.ranks) <= _LONGEST_LIST:
+        return finding
+    kept = {
+        *finding.ranks[:_FIRST_KEPT],
+        *(own for own in (rank, finding.rank) if own is not None and own in finding.ranks),
+    }
+    return finding.model_copy(update={"ranks": sorted(kept), "rank_count": len(finding.ranks)})
 
 
 def _status(outcome: JobOutcome, checks: list[Check]) -> tuple[Status, str]:

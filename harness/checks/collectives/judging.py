@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness import wording
-from harness.checks.base import Judgement, Runs, failed, passed, probe_spec, require_complete, unverified
+from harness.checks.base import READ_LOGS, Judgement, Runs, failed, passed, probe_spec, require_complete, unverified
 from harness.checks.collectives.cases import CollectiveCase, is_supported, may_be_refused, probe_options
 from harness.evidence.run import RankEvidence, Run
 from harness.results.verdict import Finding
@@ -56,7 +56,9 @@ def judge_values(
         )
     require_complete(run)
     if missing := set(range(world_size)) - finished:
-        return unverified("missing_cases", f"{wording.ranks(missing)} did not report all {len(cases):,} cases")
+        return unverified(
+            "missing_cases", f"{wording.ranks(missing)} did not report all {len(cases):,} cases", READ_LOGS
+        )
     cases = [case for case in cases if case not in declined]
     if not _proves_something(cases):
         return _no_cases(backend, unsupported)

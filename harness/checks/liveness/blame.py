@@ -67,7 +67,8 @@ def _after(run: Run, rank: RankEvidence) -> str:
 def _lost_node(run: Run, node: int, fate: str) -> Finding:
     ranks = [rank for rank in run.ranks if rank.node == node] or run.ranks
     message = f"{_after(run, ranks[0])}node {node}, with {wording.ranks(rank.rank for rank in ranks)}, {fate}"
-    return _finding(run, "node_lost", message, ranks, None).model_copy(update={"rank": ranks[0].rank})
+    hint = "Read that node's own output, and check its memory and its network."
+    return _finding(run, "node_lost", message, ranks, hint).model_copy(update={"rank": ranks[0].rank})
 
 
 def _failures(run: Run, failed: list[RankEvidence]) -> list[Finding]:
@@ -125,7 +126,8 @@ def _timeout(run: Run) -> Finding:
     hint = f"If it is meant to take this long, raise the timeout, as in --set timeout={4 * run.timeout:g}."
     if lingering and not busy:
         who = wording.ranks(rank.rank for rank in lingering)
-        return _finding(run, "timeout", f"{who} reached the end of the program, but did not exit", lingering, None)
+        hint = "Look for a thread, a child process or an atexit handler that never ends."
+        return _finding(run, "timeout", f"{who} reached the end of the program, but did not exit", lingering, hint)
     if any(fault.kind == "hang" for rank in busy for fault in rank.injected):
         hint = "The scenario's `faults` asked for this."
     elif frozen := [rank.rank for rank in busy if rank.frozen]:
@@ -169,7 +171,9 @@ def _mismatch(run: Run) -> Finding:
         )
         culprits = [run.ranks[rank] for rank in minority(sizes)] if run.outcome == "deadlocked" else []
     elif left:
-        hint = hint if len(set(lengths.values())) > 1 else "Is that call, or an extra step, made on some ranks only?"
+        hint = (
+            hint if len(set(lengths.values())) > 1 else "Do only some ranks make a collective call, or an extra step?"
+        )
     code = "deadlock" if run.outcome == "deadlocked" else "collective_mismatch"
     ending = "; these calls can never match" if run.outcome == "deadlocked" else ""
     if aborted := [rank.rank for rank in run.ranks if aborted_by_backend(rank)]:

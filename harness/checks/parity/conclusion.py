@@ -136,7 +136,8 @@ def conclude(trial: Trial, rounds_alike: bool = False) -> Conclusion:
     blocked = next((step.blocked for step in steps if step.blocked), None)
     found.obstacle = blocked or trial.unfinished() or limits.too_coarse(trial, steps, base)
     if not found.obstacle and not any(step.reference_norm > 0 for step in steps):
-        found.obstacle = Unverified("no_gradients", "the gradient was zero in every step that could be compared")
+        hint = "Give the optimizer the model's parameters, and do not call zero_grad between backward and the step."
+        found.obstacle = Unverified("no_gradients", "the gradient was zero in every step that could be compared", hint)
     if found.matches:
         found.warnings += filter(None, [findings.of_batch_norm(trial)])
     return found

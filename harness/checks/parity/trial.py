@@ -75,8 +75,9 @@ class Recording:
     def failure(self) -> Unverified | None:
         if self.run.complete:
             return None
-        changes = " and ".join(self.changes()) or "they recorded"
-        return Unverified("anchored_run_failed", f"the ranks broke off while {changes}: {explain(self.run)[0].message}")
+        changes = " and ".join(self.changes()) or "their steps were being recorded"
+        message = f"an extra run failed while {changes}: {explain(self.run)[0].message}"
+        return Unverified("anchored_run_failed", message, "Fix that failure, or leave out `parity` with --checks.")
 
     def changes(self) -> list[str]:
         """What was done to make the runs comparable."""

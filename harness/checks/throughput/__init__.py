@@ -33,7 +33,7 @@ from harness.scenario.options import TimeSpan
 
 # metric -> its name in a message, and what to do when it could not be measured
 _FLOORS = {
-    "samples_per_sec": ("the rate of samples", "Samples are the rows of the first tensor that the model is given."),
+    "samples_per_sec": ("the rate of samples", "Pass the batch to the model as a tensor, whose rows count as samples."),
     "mfu": ("MFU", "It needs peak_flops where the device is unknown, and a script that also runs as one process."),
 }
 

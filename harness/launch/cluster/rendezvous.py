@@ -15,7 +15,7 @@ from harness.launch.cluster.copies import Facts
 from harness.launch.remote.connection import NodeConnection, wait
 
 NOT_JOINED = (
-    "See that node's own output, and that it can open connections to node 0. "
+    "Read that node's own output, and check that it can open connections to node 0. "
     f"If it is only slow to start, raise {JOIN_VARIABLE}."
 )
 

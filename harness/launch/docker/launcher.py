@@ -152,7 +152,7 @@ def _refusal(error: Exception, container_spec: ContainerSpec) -> Unverified:
         )
         return Unverified("no_image", f"the Docker engine has no image {container_spec.image}", remedy)
     if container_spec.gpus != ("none",) and _ABOUT_GPUS.search(said):
-        remedy = "Install the NVIDIA Container Toolkit on a machine with enough GPUs, or use --set backend=gloo."
+        remedy = "Install the NVIDIA Container Toolkit, or run on the CPU with --set backend=gloo --set device=cpu."
         message = f"the Docker engine cannot give the nodes their GPUs: {said}"
         return Unverified("no_gpu_runtime", message, remedy, retry=("--set", "backend=gloo", "--set", "device=cpu"))
     if "python3" in said:

@@ -35,7 +35,7 @@ class WaitingRank:
         timeout = self._assignment.job_env.timeout
         if not self._pipe.connection.poll(timeout):
             message = f"the script did not start rank {self._assignment.rank} within {timeout:g} s"
-            self._sender.give_up("rank_not_started", message, "If it takes this long by right, raise the timeout.")
+            self._sender.give_up("rank_not_started", message, "If it is meant to take this long, raise the timeout.")
         order, descriptors = self._next_order()
         if order.kind == "end":
             self._sender.send(order.failure or Ended(how="finished"))
