@@ -47,7 +47,8 @@ def tenfold(rounds: int) -> Iterator[Row]:
 def gpt2(rounds: int) -> Iterator[Row]:
     taken = seconds(scenario(workload={"script": PROGRAMS / "gpt2.py", "steps": 5}, checks=["parity"]))
     error, limit = metric("parity", "max_error"), metric("parity", "limit")
-    measured = f"error {error:.1e}, limit {limit:.0e}, {taken:.0f} s, {wording.size(int(metric('parity', 'scratch_bytes')))} of scratch space"
+    scratch = wording.size(int(metric("parity", "scratch_bytes")))
+    measured = f"error {error:.1e}, limit {limit:.0e}, {taken:.0f} s, {scratch} of scratch space"
     yield Row("`parity` on GPT-2 small at 2 ranks, 5 steps", measured, "passes", error <= limit)
 
 

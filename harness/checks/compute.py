@@ -196,7 +196,7 @@ def _refused(run: Run) -> Iterator[Finding]:
 def _difference(report: _Observation, against: str) -> str:
     case = f"{report['operation']} in {report['dtype']}"
     if "index" not in report:
-        return f"gets a different result from {case} than {against}"
+        return f"gets a result for {case} that differs from what {against}"
     return (
         f"gets {report['actual']} from {case} at index {report['index']}, where {against} {report['expected']} "
         f"({report['count']:,} of {wording.count(report['elements'], 'element')})"

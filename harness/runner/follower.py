@@ -88,7 +88,9 @@ class _Follower:
             elif frame.kind == "summary":
                 return self._own_view(Summary.model_validate_json(frame.body))
         if connection.heard_at == heard_at:
-            hint = "See node 0's output. Has another launch the same MASTER_PORT, or two nodes the same rank?"
+            hint = (
+                "See node 0's output. Does another launch use the same MASTER_PORT, or do two nodes have the same rank?"
+            )
             raise Unverified("node_missing", "node 0 hung up before anything ran", hint)
         fate = "was cut off from this node, or went down" if connection.timed_out else "was killed, or stopped"
         finding = Finding(code="node_lost", message=f"node 0, which judges, {fate}", rank=0, hint="See its own output.")

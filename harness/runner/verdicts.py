@@ -194,7 +194,7 @@ def _faults_not_injected(outcome: JobOutcome) -> str | None:
     for fault in outcome.job.hardware_faults if outcome.runs and all(run.complete for run in outcome.runs) else ():
         if not any(fault in rank.injected for run in outcome.runs for rank in run.ranks):
             check = "compute" if fault.kind == "corrupt" else "links"
-            return f"The {fault.kind} fault never struck: no check did what it spoils. Add the check {check}."
+            return f"The {fault.kind} fault had no effect, because no check used what it breaks. Add the check {check}."
     main = next((run for run in outcome.runs if run.spec.name == MAIN and run.complete), None)
     missed = [
         fault for fault in outcome.job.step_faults if main and not any(fault in rank.injected for rank in main.ranks)

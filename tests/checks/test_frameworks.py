@@ -143,6 +143,14 @@ def test_pipeline_stage_with_a_wrong_gradient(check):
     assert (finding.tensor, finding.rank) == ("2.0.weight", 1)
 
 
+def test_pipeline_whose_gradients_are_all_scaled_is_told_where_to_divide(check):
+    doubled = {
+        "        optimizer.step()": "        for p in model.parameters(): p.grad *= world\n        optimizer.step()"
+    }
+    finding = check("sharded", "pp", checks=["parity"], instead=doubled, steps=3).finding("parity")
+    assert "scale_grads" in finding.hint
+
+
 def test_pipeline_that_divides_its_gradients_itself(check):
     divided = {"        optimizer.step()": "        for p in model.parameters(): p.grad /= 4\n        optimizer.step()"}
     check("sharded", "pp", "--bug", "sum", checks=["parity"], instead=divided, steps=3).passed("parity")

@@ -58,6 +58,14 @@ def test_a_hardware_error_names_its_host_and_device(two_hosts, fault, code, devi
     assert (finding.code, finding.host, finding.device) == (code, "gpu01", device)
 
 
+def test_a_hot_gpu_is_a_warning(two_hosts):
+    ran = two_hosts("nvml['DeviceGetCurrentClocksThrottleReasons'] = lambda gpu: 0x20 * gpu")
+    assert ran.passed("hosts")
+    assert [(one.code, one.host, one.device) for one in ran.job.check("hosts").warnings] == [
+        ("runs_hot", "gpu01", "GPU 1")
+    ]
+
+
 def test_nodes_that_differ_get_warnings_unless_ignored(two_hosts):
     differences = "nvml.update(SystemGetDriverVersion=lambda: '570.2', DeviceGetCount=lambda: 1); "
     differences += "os.environ.update(NCCL_IB_HCA='mlx5_0', NCCL_DEBUG='INFO'); import torch; torch.set_num_threads(2)"

@@ -432,3 +432,8 @@ def test_loss_of_a_built_in_workload_is_compared(run):
     """
     ran = run({"workload": {"name": "mlp", "steps": 4}, "checks": ["parity"]}, plant=plant)
     assert ran.finding("parity").tensor == "loss"
+
+
+def test_a_model_that_fits_only_on_several_ranks_is_unverified(train):
+    ran = train(["parity"], before="if world == 1: raise torch.OutOfMemoryError('CUDA out of memory')")
+    assert ran.unverified("parity") == "reference_too_large"

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from harness.checks.base import HEADLINE_WIDTH
 from harness.evidence.replay import Difference, Replayed
 from harness.evidence.run import Run
 from harness.evidence.training import Gradients, Samples, Weights
@@ -22,6 +23,11 @@ def test_every_check_passes_on_the_evidence_as_it_was_saved(runs):
     statuses = {name: runs.judge(name).status for name in runs.job.checks}
     with_nothing_to_judge = dict.fromkeys(("randomness", "evaluation", "files"), "skip")
     assert statuses == dict.fromkeys(runs.job.checks, "pass") | with_nothing_to_judge
+
+
+def test_headlines_of_passes_fit_a_terminal(runs):
+    headlines = [runs.judge(name).message.partition("\n")[0] for name in runs.job.checks]
+    assert [headline for headline in headlines if not 0 < len(headline) <= HEADLINE_WIDTH] == []
 
 
 def test_evidence_survives_saving_whole(runs, tmp_path):

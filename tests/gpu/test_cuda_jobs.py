@@ -148,3 +148,13 @@ def test_backend_checks_leave_nccl_all_its_algorithms(run, gpus):
     assert ran.passed("all_reduce")
     assert "deterministic: False" in ran.log(0)
     assert "NCCL_ALGO" not in ran.job.environment["variables"]
+
+
+def test_a_script_that_captures_cuda_graphs_is_unverified(check_script):
+    ran = check_script(2, before_step="torch.cuda.is_current_stream_capturing = lambda: True")
+    assert ran.unverified("replicas") == "cuda_graphs"
+
+
+def test_gpus_whose_health_cannot_be_read_are_unverified(run, gpus):
+    plant = "import sys, torch; sys.modules['pynvml'] = None; torch.version.cuda = torch.version.cuda or '13.0'"
+    assert run(gpus(2) | {"backend": "nccl", "checks": ["hosts"]}, plant=plant).unverified("hosts") == "no_nvml"
