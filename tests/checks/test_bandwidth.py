@@ -31,7 +31,7 @@ def test_sizes_and_rates_follow_the_definitions_of_nccl_tests(run):
         assert check.metrics[f"{call}/96KiB/bus_gb_per_sec"] == pytest.approx(factor * 98304 / 0.002 / 1e9)
     own = [verdict.checks[1].metrics["all_reduce/1KiB/latency_p50_seconds"] for verdict in ran.ranks]
     assert own == pytest.approx([0.001, 0.002, 0.003])
-    assert "Bus bandwidth against size" in (ran.folder / "report.html").read_text()
+    assert "Bus bandwidth by message size" in (ran.folder / "report.html").read_text()
 
 
 def test_latency_percentiles(run):

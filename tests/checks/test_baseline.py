@@ -38,8 +38,8 @@ def test_the_same_weights_and_no_lower_rate_pass_and_changes_are_listed(run):
     ran = run(SCENARIO, baseline=recorded(run, environment={"torch": "2.9.0"}))
     assert ran.summary.exit_code == 0, ran
     check = ran.job.check("baseline")
-    assert "the same final weights" in check.message
-    assert check.message.endswith(f"what changed: torch 2.9.0 -> {ran.job.environment['torch']}")
+    assert "the final weights are the same" in check.message
+    assert check.message.endswith(f"The environment changed: torch 2.9.0 -> {ran.job.environment['torch']}.")
     assert check.metrics["ratio/samples_per_sec"] == ran.job.check("throughput").metrics["samples_per_sec"]
 
 

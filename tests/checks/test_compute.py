@@ -115,7 +115,7 @@ def test_no_partial_sum_can_round_at_a_gpu_s_size(dtype):
 def test_parity_of_a_built_in_workload_says_which_rank_computes_wrongly(run, world_size, rank):
     keys = {"world_size": world_size, "workload": {"steps": 2}, "faults": [{"kind": "corrupt", "rank": rank}]}
     finding = run(keys | {"checks": ["parity"]}).finding("parity")
-    assert (finding.rank, finding.message.endswith(f"rank {rank} computes wrongly")) == (rank, True)
+    assert (finding.rank, finding.message.endswith(f"rank {rank} computes wrong values")) == (rank, True)
 
 
 def test_parity_also_names_a_rank_that_errs_only_in_the_workload_s_own_operators(run):

@@ -192,7 +192,7 @@ def test_own_sampler_that_keeps_an_epoch_must_shuffle_by_it_or_not_at_all(train,
 
 
 def test_pass_says_when_no_second_epoch_was_seen(train):
-    assert "too little of a second epoch" in train(["data"], epochs=1, epoch="").passed("data")
+    assert "Too little of a second epoch" in train(["data"], epochs=1, epoch="").passed("data")
 
 
 REPEATING = """
@@ -207,7 +207,7 @@ REPEATING = """
 def test_repeated_augmentation_is_no_fault_unless_nothing_shards_it(train, world_size):
     scenario = {"world_size": world_size}
     sharded, whole = (AUGMENTED + REPEATING.format(part, "Repeating()") for part in ("rank::world", ":"))
-    assert "repeats them in one process" in train(["data"], scenario, **loaded(sharded)).passed("data")
+    assert "no more than one process does" in train(["data"], scenario, **loaded(sharded)).passed("data")
     assert train(["data"], scenario, **loaded(whole)).finding("data").code == "shared_samples"
 
 

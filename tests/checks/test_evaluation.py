@@ -34,7 +34,8 @@ def evaluate(train):
 @pytest.mark.parametrize("keys", [{}, {"world_size": 3}, {"nodes": 2}], ids=str)
 def test_timings_progress_and_training_losses_are_no_fault(evaluate, keys):
     ran = evaluate(keys)
-    assert ran.passed("evaluation") == "2 numbers that rank 0 reported after 2 evaluations matched one process's"
+    assert ran.passed("evaluation").startswith("one process reproduced 2 numbers that rank 0 reported")
+    assert ran.job.check("evaluation").metrics["evaluations"] == 2
     assert not ran.job.check("evaluation").findings
 
 

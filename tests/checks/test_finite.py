@@ -35,7 +35,7 @@ def test_names_the_rank_on_which_the_value_arose(train, parts, code, words):
 @pytest.mark.parametrize("fused", [False, True])
 def test_step_that_grad_scaler_skips_is_no_fault(train, fused):
     ran = train(optimizer=f"optimizer = torch.optim.Adam(model.parameters(), fused={fused})", **SCALED)
-    assert "7 steps; GradScaler skipped 1 more" in ran.passed("finite")
+    assert "7 steps\nThe check covered 4 tensors.\nGradScaler skipped 1 more step." in ran.passed("finite")
 
 
 def test_run_in_which_every_step_is_skipped_fails(train):

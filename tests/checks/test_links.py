@@ -26,7 +26,7 @@ def test_a_large_world_is_sampled_and_every_rank_takes_part(world_size, nodes):
 
 def test_healthy_links_pass_and_fill_the_matrix(run):
     ran = run({"world_size": 4, "nodes": 2, "checks": ["links"]})
-    assert "6 links carried right values" in ran.passed("links")
+    assert "6 links carried the right values" in ran.passed("links")
     assert ran.ranks[1].checks[1].series["peer"] == [0, 2, 3]
     assert (ran.folder / "report.html").read_text().count(" to rank ") == 12
 

@@ -52,5 +52,6 @@ def test_a_bare_all_reduce_overflows_and_misreads_strides(run):
         "sync_reduce sum of large integers",
         "sync_reduce sum of float16 near overflow",
         "sync_reduce sum of a non-contiguous tensor",
-        "on ranks 0 and 1 it is not true that sync_reduce sum of a scalar tensor leaves its input alone",
+        "`harness.metrics` promises that sync_reduce sum of a scalar tensor leaves its input alone, "
+        "but this failed on ranks 0 and 1",
     ]

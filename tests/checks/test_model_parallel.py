@@ -72,7 +72,7 @@ HALO_ROWS_REVERSED = """
 def test_fsdp_that_sums_fails(run):
     finding = run(split("fsdp", 2, 2), plant=FSDP_SUMS).finding("parity")
     assert finding.step == 1
-    assert "2 times the reference" in finding.hint
+    assert "2 times one process's gradient" in finding.hint
 
 
 def test_tensor_shards_that_skip_the_data_parallel_mean_fail(run):

@@ -42,11 +42,11 @@ def test_the_first_that_does_not_repeat(train):
     ran = train(["repeatable"], net=NET.format("h * (1 + (step > 1) * time.time_ns() % 1000003 * 1e-7)"))
     finding = ran.finding("repeatable")
     assert (finding.step, finding.location) == (2, line_of(ran.source, "return masked"))
-    assert "another result from the same tensors is aten.mul.Tensor in 1 (Odd)" in finding.hint
+    assert "a different result from the same inputs is aten.mul.Tensor in 1 (Odd)" in finding.hint
 
 
 def test_the_first_in_which_a_rank_leaves_its_copy(train):
     ran = train(["parity"], net=NET.format("h * (1 + rank)"))
     assert ran.summary.exit_code, str(ran)
-    assert "Between rank 1 and its copy" in (hint := ran.job.check("parity").findings[0].hint)
+    assert "rank 1 and" in (hint := ran.job.check("parity").findings[0].hint)
     assert f"aten.mul.Tensor in 1 (Odd) at {line_of(ran.source, 'return masked')}" in hint

@@ -160,7 +160,7 @@ def test_verdict_says_what_was_changed(train):
     net = "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Dropout(), nn.Linear(12, 3))"
     loss = "with torch.autocast('cpu', torch.bfloat16):\n" + textwrap.indent(GATHERED["loss"], "    ")
     ran = train(["parity"], **FIXED_BATCH, **GATHERED | {"net": net, "loss": loss})
-    changes = ("joined batch", "dropout was off", "mixed precision was off", "BatchNorm was synchronized")
+    changes = ("joined into one", "dropout was off", "mixed precision was off", "BatchNorm was synchronized")
     assert all(change in ran.passed("parity") for change in changes)
     assert warnings(ran) == ["batch_norm_not_synced"]
 
@@ -242,7 +242,7 @@ def test_one_process_that_takes_all_ranks_micro_batches(train, world_size):
         }
     )
     scenario = {"world_size": world_size}
-    assert "over 4 steps" in train(["parity"], scenario, **parts, backward="(loss / own).backward()").passed("parity")
+    assert "for 4 steps" in train(["parity"], scenario, **parts, backward="(loss / own).backward()").passed("parity")
     finding = train(["parity"], scenario, **parts, backward="(loss / 6).backward()").finding("parity")
     assert f"exactly 1/{world_size}" in finding.hint
 
@@ -308,7 +308,7 @@ def test_sampler_s_padding_is_replayed_too(train):
         "sampler = DistributedSampler(range(77))\n"
         "loader = DataLoader(TensorDataset(features[:77], labels[:77]), 24 // world, sampler=sampler)"
     )
-    assert "over 8 steps" in train(["parity"], data=data).passed("parity")
+    assert "for 8 steps" in train(["parity"], data=data).passed("parity")
 
 
 def test_schedule_that_counts_ranks_fails(train):
@@ -322,7 +322,7 @@ def test_gan_with_two_optimizers(train):
         "loss": "fake = maker(torch.randn(len(x), 2))\nloss = model(torch.cat([x, fake.detach()])).square().mean()",
         "after": "second.zero_grad()\nmodel(fake).square().mean().backward()\nsecond.step()",
     }
-    assert "over 16 steps" in train(["parity"], **FIXED_BATCH, **parts).passed("parity")
+    assert "for 16 steps" in train(["parity"], **FIXED_BATCH, **parts).passed("parity")
     parts["after"] = parts["after"].replace("mean()", "mean().div(world)")
     assert train(["parity"], **FIXED_BATCH, **parts).finding("parity").step == 2
 
@@ -380,7 +380,7 @@ def test_steps_that_fit_in_the_scratch_space_are_compared(train):
     assert train([{"parity": {"max_scratch": 1000}}]).unverified("parity") == "no_scratch_space"
     whole = train(["parity"], **WIDE).job.check("parity").metrics
     ran = train([{"parity": {"max_scratch": int(0.7 * whole["scratch_bytes"])}}], **WIDE)
-    assert "later steps were left out" in ran.passed("parity")
+    assert "Later steps were left out" in ran.passed("parity")
     assert 0 < ran.job.check("parity").metrics["steps"] < whole["steps"]
 
 

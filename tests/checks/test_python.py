@@ -34,7 +34,7 @@ def test_a_returned_dict_becomes_each_ranks_metrics(call, tmp_path):
     ran = call(source, files={"neighbour.py": "STEP = 1.5", "data.txt": "here"}, seed=5)
     assert ran.summary.exit_code == 0, ran
     assert [(own.checks[1].metrics["rank"], own.checks[1].metrics["total"]) for own in ran.ranks] == [(0, 4), (1, 4)]
-    assert ran.job.check("python").message.endswith("as not numbers: note")
+    assert ran.job.check("python").message.endswith("so the check left out note.")
     assert not list(tmp_path.rglob("__pycache__"))
 
 

@@ -20,7 +20,7 @@ def test_odd_one_out_is_named(train):
 
 def test_ignored_names_may_differ_but_not_all(train):
     parts = {"backward": f"loss.backward()\n{NUDGE}"}
-    assert "1 ignored" in train([{"replicas": {"ignore": "2.b*"}}], **parts).passed("replicas")
+    assert "`ignore` left out 1 tensor" in train([{"replicas": {"ignore": "2.b*"}}], **parts).passed("replicas")
     assert train([{"replicas": {"ignore": "*"}}], **parts).unverified("replicas") == "all_ignored"
 
 
@@ -86,7 +86,7 @@ def test_uneven_inputs_under_join_are_no_fault_unless_the_optimizer_keeps_state(
         "batches": "joined()",
     }
     stateless = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)"
-    assert "each of 8 steps" in train(["replicas"], **parts, optimizer=stateless).passed("replicas")
+    assert "for 8 steps" in train(["replicas"], **parts, optimizer=stateless).passed("replicas")
     finding = train(["replicas"], **parts).finding("replicas")
     assert (finding.step, "join()" in finding.hint) == (6, True)
 
@@ -111,7 +111,7 @@ TEACHER = {
 
 def test_teacher_that_differs_is_named_by_its_variable(train):
     same, differing = (TEACHER | {"setup": TEACHER["setup"].format(seed)} for seed in ("0", "rank == 2"))
-    assert "so is teacher, which is not trained" in train(["replicas"], **same).passed("replicas")
+    assert "frozen weights of teacher are identical" in train(["replicas"], **same).passed("replicas")
     finding = train(["replicas"], {"world_size": 3}, **differing).finding("replicas")
     assert (finding.code, finding.rank, finding.tensor) == ("untrained_weights_differ", 2, "teacher.weight")
     train([{"replicas": {"ignore": "teacher"}}], {"world_size": 3}, **differing).passed("replicas")

@@ -37,7 +37,9 @@ def test_a_missing_set_epoch(train):
 def test_the_verdict_says_what_was_reached(train):
     end = "if epoch and rank == 0:\n    torch.save(1, 'last.pt')\n    with torch.no_grad(): net(features)"
     ran = train(["finite"], STEPS, data=data(), epochs=3, epoch=end)
-    assert "with shortened datasets they reached 3 epoch ends, 2 evaluations and 2 saves" in ran.passed("liveness")
+    assert "with shortened datasets, the ranks reached 3 epoch ends, 2 evaluations and 2 saves" in ran.passed(
+        "liveness"
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_a_crash_at_the_end_of_an_epoch(train, crash):
 
 def test_it_can_be_switched_off(train):
     ran = train([{"liveness": {"short_epochs": False}}, "finite"], STEPS, data=data(), epoch="if epoch: 1 / 0")
-    assert "they reached no epoch end" in ran.passed("liveness")
+    assert "The ranks reached no epoch end" in ran.passed("liveness")
 
 
 @pytest.mark.parametrize(

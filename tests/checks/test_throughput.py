@@ -95,7 +95,7 @@ def test_checkpoints_on_one_rank_are_no_straggling(run):
 def test_a_pass_names_the_slowest_rank(run):
     ran = run_script(run, steps=5, extra="time.sleep(0.1 * rank)", options={"straggler_seconds": "1m"})
     assert ran.summary.exit_code == 0, ran
-    assert "rank 1 is the slowest" in ran.job.check("throughput").message
+    assert "Rank 1 is the slowest" in ran.job.check("throughput").message
 
 
 def test_a_single_step_passes_without_a_run_for_flops(run):
@@ -125,7 +125,7 @@ def test_the_peak_is_that_of_the_dtype_in_use(precision, determinism, peak, run)
         from harness.evidence.run import Started
         import sys
         peaks = {"float32": 1e12, "tf32": 2e12, "bfloat16": 4e12}
-        sys._getframe(1).f_locals["rank"]._channel.send(Started(environment={"peak_flops": peaks}))
+        sys._getframe(1).f_locals["rank"]._sender.send(Started(environment={"peak_flops": peaks}))
     """
     scenario = {"world_size": 1, "precision": precision, "determinism": determinism, "checks": ["throughput"]}
     metrics = run(scenario | {"workload": {"steps": 2}}, plant=as_on_a_gpu).job.check("throughput").metrics
@@ -161,7 +161,7 @@ def test_straggler_is_named_however_the_others_wait(run, extra):
 
 def test_waiting_that_cannot_be_timed_is_said(run):
     extra = LATE + "work = dist.barrier(async_op=True)\n    while not work.is_completed(): time.sleep(0.001)"
-    assert "stragglers were not judged" in run_script(run, steps=5, world_size=4, extra=extra).passed("throughput")
+    assert "Stragglers were not checked" in run_script(run, steps=5, world_size=4, extra=extra).passed("throughput")
 
 
 def test_the_step_times_are_those_of_the_rate(run):

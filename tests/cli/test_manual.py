@@ -29,6 +29,7 @@ def comparable(output):
     """Without the host, the folder, the measurements and the terminal's line breaks, which differ between machines."""
     output = output.replace(str(Path.cwd()), "/home/you/distributed-harness")
     output = re.sub(rf"\bon {re.escape(platform.node())}(?= |$)", "on your-machine", output, flags=re.MULTILINE)
+    output = re.sub(r"(?m)^\[\d+/\d+\] .* \(\d+ s\)$", "", output)  # progress, which only a slow run prints
     output = re.sub(r"results/[\d-]+", "results/TIME", output)
     output = re.sub(r"(pass +throughput) .*", r"\1", output)
     return " ".join(re.sub(r"\d+\.\d+(e[-+]\d+)?", "NUMBER", output).split())
@@ -120,6 +121,7 @@ def wrapped_names(source):
                 yield name
             case ast.For(target=target, iter=values, body=[ast.Expr(ast.Call(ast.Name("wrap"), [_, name, _])), *_]):
                 if ast.unparse(name) in [ast.unparse(node) for node in ast.walk(target)]:
+                    values = values.body if isinstance(values, ast.IfExp) else values
                     sources = [constants.get(node.id, node) for node in ast.walk(values) if isinstance(node, ast.Name)]
                     for node in (node for one in (values, *sources) for node in ast.walk(one)):
                         if isinstance(node, ast.Constant) and isinstance(node.value, str):

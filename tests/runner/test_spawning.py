@@ -66,7 +66,7 @@ def test_the_parent_runs_once_and_shares_what_it_made(spawn):
         print("got", sorted(queue.get() for _ in range({COUNT})))
     """
     ran = spawn(start, ["replicas"], {"world_size": 3, "cuda_on_cpu": "on"}, end="queue.put(rank); print('I am', rank)")
-    assert ran.passed("replicas").startswith("4 tensors bitwise equal on 3 ranks")
+    assert ran.passed("replicas").startswith("4 tensors stayed identical on 3 ranks")
     assert [ran.log(rank).count("got [0, 1, 2]") for rank in range(3)] == [1, 0, 0]
     assert "I am 2" in ran.log(2)
 

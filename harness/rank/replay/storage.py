@@ -69,7 +69,7 @@ class Writer:
         try:
             path_of(self._folder, self._rank, self._step).write_text(recording.model_dump_json(), encoding="utf-8")
         except OSError as error:
-            raise NoRoom(f"it could not be written: {error.strerror}") from error
+            raise NoRoom(f"the recording could not be written: {error.strerror}") from error
         self._step += 1
         self._small, self._files, self._earlier_files = {}, {}, self._files
 
@@ -79,7 +79,7 @@ class Writer:
 
     def _claim_room(self, size: int) -> None:
         if self.used + size > self._room:
-            raise NoRoom(f"it may take {wording.size(self._room)} of scratch space")
+            raise NoRoom(f"the recording may take only {wording.size(self._room)} of scratch space")
         self.used += size
 
     def _write(self, key: str, content: NDArray[np.uint8]) -> str:
@@ -96,7 +96,7 @@ class Writer:
         except FileExistsError:
             pass
         except (OSError, SafetensorError) as error:
-            raise NoRoom(f"it could not be written: {error}") from error
+            raise NoRoom(f"the recording could not be written: {error}") from error
 
 
 class Reader:
