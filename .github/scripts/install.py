@@ -26,7 +26,8 @@ def torch_to_install() -> str | None:
         return f"torch=={version}"
     if importlib.util.find_spec("torch"):
         return None
-    return re.findall(r"^torch==\S+", (PROJECT / "constraints.txt").read_text(), re.MULTILINE)[0]
+    pins = (PROJECT / "constraints.txt").read_text().splitlines()
+    return next(pin for pin in pins if pin.startswith("torch=="))
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from harness.cli import main as harness
-from harness.cli.streams import complain
+from harness.cli.streams import print_error
 from harness.errors import UsageError
 
 
@@ -41,7 +41,7 @@ def main() -> int:
     try:
         code = harness(command_line())
     except UsageError as error:
-        complain(str(error))
+        print_error(str(error))
         code = error.exit_code
     with open(os.environ["GITHUB_OUTPUT"], "a") as outputs:
         print(f"exit-code={code}", file=outputs)

@@ -264,7 +264,7 @@ def _find_cause(copies: ReferenceRuns, mismatch: Mismatch, of_all: list[list[Eva
         return None
     count = _indices if _indices([alone]) else _rows
     shares, whole = [count([own]).total() for own in ranks], count([alone]).total()
-    seen = f"The ranks evaluated {wording.listing(shares)} of {wording.count(whole, 'sample')}"
+    seen = f"Together the ranks evaluated {wording.count(sum(shares), 'sample')} of a set of {whole:,}"
     if sum(shares) < 0.75 * whole:
         return Cause("samples_left_out", "error", f"{seen}.\nEvaluate on every rank, or give one rank the whole set.")
     is_reduced = mismatch.reported.collectives or any(one.collectives for one in ranks[0].passes)
@@ -298,7 +298,8 @@ def _of_batches(seen: str, shares: list[int], whole: int) -> Cause:
     """One process gets the ranks' number too, if it is given their batches."""
     if (extra := sum(shares) - whole) > 0:
         hint = (
-            f"{seen}, so {extra:,} counted twice. A DistributedSampler pads the set to divide it evenly.\n"
+            f"{seen}, so the result includes {wording.count(extra, 'repeat')}. "
+            "A DistributedSampler pads the set to divide it evenly.\n"
             "Give each rank range(rank, len(dataset), world_size), or drop the repeats after gathering."
         )
         return Cause("counts_padding", "warning", hint)

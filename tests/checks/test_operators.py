@@ -48,5 +48,5 @@ def test_the_first_that_does_not_repeat(train):
 def test_the_first_in_which_a_rank_leaves_its_copy(train):
     ran = train(["parity"], net=NET.format("h * (1 + rank)"))
     assert ran.summary.exit_code, str(ran)
-    assert "rank 1 and" in (hint := ran.job.check("parity").findings[0].hint)
+    assert "Between rank 1 and its replay" in (hint := ran.job.check("parity").findings[0].hint)
     assert f"aten.mul.Tensor in 1 (Odd) at {line_of(ran.source, 'return masked')}" in hint

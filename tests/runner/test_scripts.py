@@ -35,7 +35,7 @@ def test_step_limit_does_not_run_finally_blocks(train, tmp_path):
     update = f"try:\n    optimizer.step()\nfinally:\n    if step == 3: open({str(tmp_path / 'finally')!r}, 'w')"
     checks = ["replicas", {"liveness": {"short_epochs": False}}]  # that run would go past step 3
     ran = train(checks, {"workload": {"script": "train.py", "steps": 3}}, setup=setup, update=update)
-    assert "each of 3 steps" in ran.passed("replicas")
+    assert "for 3 steps" in ran.passed("replicas")
     assert not (tmp_path / "finally").exists()
     assert not (tmp_path / "at-exit").exists()
 
