@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ZOO = Path(__file__).parents[1] / "zoo"
 ENTRIES = [
     entry | {"path": manifest.with_name(f"{entry['name']}.py")}

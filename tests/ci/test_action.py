@@ -3,6 +3,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 RAISES = """\
 import sys
 import torch.distributed as dist

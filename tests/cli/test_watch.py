@@ -9,6 +9,8 @@ import psutil
 import pytest
 from training_script import script
 
+pytestmark = pytest.mark.slow
+
 
 class Watching:
     def __init__(self, process):

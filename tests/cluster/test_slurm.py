@@ -6,7 +6,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 from engine import ROOT
+
+pytestmark = pytest.mark.slow
 
 IMAGE = "distributed-harness:slurm-test"
 

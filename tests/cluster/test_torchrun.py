@@ -9,6 +9,8 @@ import yaml
 from engine import wait_for
 from training_script import script
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = ["torchrun", "--nnodes", "2", "--nproc-per-node", "1"]
 HARNESS = ["-m", "harness", "test.yaml", "--out", "out"]
 

@@ -12,6 +12,8 @@ import pytest
 from engine import ROOT
 from training_script import script
 
+pytestmark = pytest.mark.slow
+
 OWNER = (1234, 4321) if os.getuid() == 0 else (os.getuid(), os.getgid())
 REPORT_SELF = """
     print(os.getuid(), os.environ["USER"], os.access(os.environ["HOME"], os.W_OK))

@@ -20,6 +20,8 @@ from harness.results.folder import ResultsFolder
 from harness.runner import run_jobs
 from harness.scenario import load_jobs
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples" / "containers"
 TWO_BY_TWO = {"world_size": 4, "nodes": 2}
 ENDLESS = {**TWO_BY_TWO, "workload": {"name": "mlp", "steps": 100_000}, "checks": ["replicas"]}

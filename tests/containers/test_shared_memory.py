@@ -1,4 +1,7 @@
+import pytest
 from training_script import script
+
+pytestmark = pytest.mark.slow
 
 LARGE_BATCHES = """
     sampler = DistributedSampler(features)

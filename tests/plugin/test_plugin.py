@@ -83,7 +83,8 @@ OUTCOMES = {
     "test_exits_with_0[2ranks]": ("failure", "ranks 0 and 1 exited before the end of the test"),
     "test_hangs[2ranks]": (
         "failure",
-        "(?s)^no rank made progress for 2 s: rank 1 was at pkg/test_cases.py.*in its mark, as in timeout=8.*Rank 0 had already",
+        "(?s)^no rank made progress for 2 s: rank 1 was at pkg/test_cases.py.*"
+        "in its mark, as in timeout=8.*Rank 0 had already",
     ),
     "test_collective_on_one_rank[2ranks]": (
         "failure",

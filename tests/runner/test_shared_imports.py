@@ -7,6 +7,8 @@ import re
 import pytest
 from training_script import script
 
+pytestmark = pytest.mark.slow
+
 NUMBERS = itertools.count()
 SHOW = "print('seen', repr(package.VALUE), package.IMPORTED_IN == os.getpid(), flush=True)"
 
