@@ -8,7 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from training_script import script
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 

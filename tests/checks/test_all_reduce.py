@@ -9,6 +9,7 @@ def scenario(world_size=2, **options):
     return {"world_size": world_size, "checks": [{"all_reduce": options}]}
 
 
+@pytest.mark.slow
 def test_a_healthy_backend_passes_at_every_world_size(run):
     ran = run(scenario([1, 2, 5]))
     assert ran.summary.exit_code == 0, ran

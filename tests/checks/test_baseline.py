@@ -43,6 +43,7 @@ def test_the_same_weights_and_no_lower_rate_pass_and_changes_are_listed(run):
     assert check.metrics["ratio/samples_per_sec"] == ran.job.check("throughput").metrics["samples_per_sec"]
 
 
+@pytest.mark.slow
 def test_slower_steps_fail_unless_max_regression_allows_them(run):
     earlier = recorded(run, rate=None)
     ran = run(SCENARIO, plant=SLOWED, baseline=earlier)
@@ -76,6 +77,7 @@ def overlapping_steps(check):
     check["series"]["step_seconds"] = [1e-6, 1e3, 1e3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("past", "present", "reason", "words"),
     [
@@ -115,6 +117,7 @@ def test_a_fall_that_a_second_measurement_does_not_show_is_no_regression(run, tm
     assert ran.passed("baseline")
 
 
+@pytest.mark.slow
 def test_a_fall_that_waiting_for_a_core_explains_is_no_regression(run):
     crowded = """
         import os, subprocess, sys

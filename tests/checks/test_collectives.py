@@ -13,6 +13,7 @@ def scenario(world_size=2, **options):
     return {"world_size": world_size, "checks": [{"collectives": options}]}
 
 
+@pytest.mark.slow
 def test_a_healthy_backend_passes_and_what_it_lacks_is_listed(run):
     ran = run(scenario([1, 3]))
     assert ran.summary.exit_code == 0, ran

@@ -41,6 +41,7 @@ def compare(run, own, other=None, world_size=1, **options):
     return run(scenario, files={"own.py": own, "other.py": other or script()})
 
 
+@pytest.mark.slow
 def test_fabric_trains_as_plain_ddp_does(run):
     pytest.importorskip("lightning_utilities", reason="Lightning is not installed")
     scenario = yaml.safe_load((SCENARIOS / "compare.yaml").read_text())
@@ -62,6 +63,7 @@ def test_a_faster_and_smaller_twin_passes(run):
     assert metrics["against/peak_memory_bytes"] > metrics["peak_memory_bytes"] + 2**25
 
 
+@pytest.mark.slow
 def test_a_slower_and_larger_twin_fails_on_both_counts(run):
     ran = compare(run, script(before="ballast = torch.ones(2**24)", during="time.sleep(0.15 * (step > 3))"))
     check = ran.job.check("compare")
@@ -69,6 +71,7 @@ def test_a_slower_and_larger_twin_fails_on_both_counts(run):
     assert len(check.series["step_seconds"]) == len(check.series["against/step_seconds"]) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "other", "code", "step", "tensor"),
     [

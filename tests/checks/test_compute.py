@@ -111,6 +111,7 @@ def test_no_partial_sum_can_round_at_a_gpu_s_size(dtype):
     assert 0 < (abs(left) @ abs(right)).max() + 8 <= 2 / torch.finfo(dtype).eps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "rank"), [(2, 0), (3, 2)])
 def test_parity_of_a_built_in_workload_says_which_rank_computes_wrongly(run, world_size, rank):
     keys = {"world_size": world_size, "workload": {"steps": 2}, "faults": [{"kind": "corrupt", "rank": rank}]}
@@ -118,6 +119,7 @@ def test_parity_of_a_built_in_workload_says_which_rank_computes_wrongly(run, wor
     assert (finding.rank, finding.message.endswith(f"rank {rank} computes wrong values")) == (rank, True)
 
 
+@pytest.mark.slow
 def test_parity_also_names_a_rank_that_errs_only_in_the_workload_s_own_operators(run):
     plant = """
         from torch.nn import functional

@@ -80,6 +80,7 @@ SHARED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", CORRECT.values(), ids=CORRECT)
 def test_no_false_alarm(train, parts):
     train(["data"], **parts).passed("data")
@@ -108,6 +109,7 @@ LARGE = """
 SPLIT, WHOLE = "DistributedSampler(dataset)", "torch.utils.data.RandomSampler(dataset)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dataset", "sampler", "hint"),
     [
@@ -123,6 +125,7 @@ def test_shares_of_a_large_dataset_overlap_though_no_step_shows_it(train, datase
     assert hint in finding.hint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dataset", "sampler"),
     [
@@ -203,6 +206,7 @@ REPEATING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_repeated_augmentation_is_no_fault_unless_nothing_shards_it(train, world_size):
     scenario = {"world_size": world_size}
@@ -239,6 +243,7 @@ LAZY = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "noise", "sampler", "outcome"),
     [

@@ -31,6 +31,7 @@ def evaluate(train):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"world_size": 3}, {"nodes": 2}], ids=str)
 def test_timings_progress_and_training_losses_are_no_fault(evaluate, keys):
     ran = evaluate(keys)
@@ -39,6 +40,7 @@ def test_timings_progress_and_training_losses_are_no_fault(evaluate, keys):
     assert not ran.job.check("evaluation").findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reduce", "code"),
     [
@@ -57,6 +59,7 @@ def test_a_wrong_number_and_its_cause(evaluate, reduce, code):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "report",
     [

@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 from harness.checks.collectives.cases import CollectiveCase, is_supported
 from harness.checks.collectives.fields import DTYPES, OPS
 from harness.rank.probes import exact, tiling
+
+pytestmark = pytest.mark.slow
 
 FOLDS = {
     "sum": torch.add,

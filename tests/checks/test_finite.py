@@ -38,11 +38,13 @@ def test_step_that_grad_scaler_skips_is_no_fault(train, fused):
     assert "7 steps\nThe check covered 4 tensors.\nGradScaler skipped 1 more step." in ran.passed("finite")
 
 
+@pytest.mark.slow
 def test_run_in_which_every_step_is_skipped_fails(train):
     ran = train(["finite"], epochs=10**6, **SCALED | {"backward": "scaler.scale(loss * float('nan')).backward()"})
     assert (ran.finding("finite").code, ran.finding("finite").step) == ("never_finite_again", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
     [

@@ -39,6 +39,7 @@ def test_a_slow_link_is_named(run):
     assert ran.ranks[3].checks[1].series["slow"] == [False, True, False]
 
 
+@pytest.mark.slow
 def test_slow_links_on_every_rank_are_no_topology_on_gloo(run):
     faults = [{"kind": "slow_link", "rank": rank, "peer": rank + 1, "seconds": 0.05} for rank in (0, 2)]
     findings = run({"world_size": 4, "checks": ["links"], "faults": faults}).job.check("links").findings

@@ -32,6 +32,7 @@ def test_rank_that_vanishes_is_named_not_those_that_lost_it(train, statement, co
     assert (finding.code, finding.rank, finding.step) == (code, 2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statement", ["time.sleep(600)", "os.kill(os.getpid(), 19)"])
 def test_rank_that_hangs_is_named_at_the_timeout(train, statement):
     ran = train(["liveness"], {"timeout": 4}, before=f"if rank == 1 and step == 3: {statement}")
@@ -57,6 +58,7 @@ def test_minority_is_the_culprit_even_in_backward(train):
     assert ran.finding("liveness").rank == 1
 
 
+@pytest.mark.slow
 def test_slow_script_that_makes_progress_is_not_hung(train):
     evaluation = """
         if step == 2 and rank == 0:
@@ -139,6 +141,7 @@ def test_thread_that_dies_beside_the_training_is_a_warning(train):
     assert (warning.code, warning.location) == ("thread_raised", line_of(ran.source, "1 / 0"))
 
 
+@pytest.mark.slow
 def test_rank_that_waits_while_the_others_train_is_no_pass(train):
     ran = train(
         ["liveness"],

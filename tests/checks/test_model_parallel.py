@@ -4,6 +4,8 @@ import pytest
 
 from harness.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 
 def split(strategy, world_size, parts, precision="32-true", **workload):
     return {

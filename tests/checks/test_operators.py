@@ -45,6 +45,7 @@ def test_the_first_that_does_not_repeat(train):
     assert "a different result from the same inputs is aten.mul.Tensor in 1 (Odd)" in finding.hint
 
 
+@pytest.mark.slow
 def test_the_first_in_which_a_rank_leaves_its_copy(train):
     ran = train(["parity"], net=NET.format("h * (1 + rank)"))
     assert ran.summary.exit_code, str(ran)

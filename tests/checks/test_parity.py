@@ -147,6 +147,7 @@ def warnings(ran):
     return [finding.code for finding in ran.job.check("parity").warnings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", STYLES.values(), ids=STYLES)
 def test_passes_scripts_as_people_write_them_and_finds_a_small_fault_in_each(train, parts):
     ran = train(["parity"], **parts)
@@ -155,6 +156,7 @@ def test_passes_scripts_as_people_write_them_and_finds_a_small_fault_in_each(tra
     assert train(["parity"], **parts, backward=fault).finding("parity").step == 3
 
 
+@pytest.mark.slow
 def test_verdict_says_what_was_changed(train):
     assert " was " not in train(["parity"], **STYLES["all at once"]).passed("parity")
     net = "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Dropout(), nn.Linear(12, 3))"
@@ -178,6 +180,7 @@ def test_negatives_from_a_rank_s_own_batch_are_a_warning(train):
     assert ran.passed("parity") and warnings(ran) == ["loss_from_own_batch"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "shared"),
     [
@@ -223,6 +226,7 @@ def test_labels_that_a_rank_pairs_with_other_inputs_fail(train):
     assert train(["parity"], batches=batches).finding("parity").step == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_one_process_that_takes_all_ranks_micro_batches(train, world_size):
     parts = (
@@ -352,6 +356,7 @@ def test_gradients_reduced_in_half_precision_get_its_limit(train):
     assert "for float16" in train(["parity"], setup=hook).passed("parity")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
@@ -400,6 +405,7 @@ def test_scratch_space_is_cleared(train, launcher):
     assert not list(launcher._host.scratch.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("name", ["mlp", "convnet", "transformer"])
 def test_built_in_workloads_pass(run, name, precision):

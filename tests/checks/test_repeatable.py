@@ -51,6 +51,7 @@ def test_warn_mode_lists_nondeterministic_ops(train):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "named"),
     [
@@ -65,6 +66,7 @@ def test_script_that_seeds_fails_with_the_generator_that_it_forgot(train, parts,
     assert hint.startswith(f"{named} is not seeded") and hint.count("not seeded") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", ["", "torch.manual_seed(random.randrange(1 << 30))"], ids=["none", "random"])
 def test_script_that_seeds_nothing_gets_a_warning_unless_the_check_is_named(train, seed):
     ran = train(seed=seed, setup="features.copy_(torch.arange(576.0).view(96, 6).sin())")

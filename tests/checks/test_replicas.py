@@ -133,6 +133,7 @@ CENTERED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "is_read"),
     [

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 MILLIONS = """
     class Many(Dataset):
         def __len__(self): return {size}

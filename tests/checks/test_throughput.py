@@ -143,6 +143,7 @@ def test_senseless_options_are_refused(run, options):
 LATE = "time.sleep(0.2 * (rank == 2)); "
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra",
     [

@@ -127,6 +127,7 @@ NO_FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", NO_FAULTS.values(), ids=NO_FAULTS)
 def test_no_fault(train, parts):
     ran = train(["updates"], **parts)

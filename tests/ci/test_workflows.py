@@ -20,6 +20,7 @@ def names(matrix):
     return [entry["job"] for entry in json.loads(matrix)["include"]]
 
 
+@pytest.mark.slow
 def test_list_run_and_merge(runner):
     (runner.workspace / "scenarios").mkdir()
     (runner.workspace / "scenarios/my sums.yaml").write_text("name: sums\nbackend: [gloo, nccl]\nchecks: all_reduce")

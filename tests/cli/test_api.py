@@ -105,6 +105,7 @@ print(psutil.Process().children(recursive=True))
 STUCK = "import os, signal, time; os.kill(int(os.environ['HOST_PID']), signal.SIGINT); time.sleep(600)"
 
 
+@pytest.mark.slow
 def test_from_a_thread_and_through_ctrl_c_in_a_process_that_uses_torch():
     Path("stuck.py").write_text(STUCK)
     done = subprocess.run([sys.executable, "-c", HOST], capture_output=True, text=True, timeout=300)

@@ -57,6 +57,7 @@ def test_the_readme_shows_the_real_failure(harness, clone):
     assert run_as_shown(harness, *blocks("README.md", "console")) == 1
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_three_faults_to_a_pass(harness, clone):
     exit_codes = []
     for kind, text in FENCED.findall(PAGES[ROOT / "docs/tutorial.md"]):
@@ -73,6 +74,7 @@ def test_the_cluster_guide_shows_the_real_failure(harness, clone):
     assert run_as_shown(harness, *blocks("docs/accept-a-cluster.md", "console")) == 1
 
 
+@pytest.mark.slow
 def test_the_readme_s_correct_script_and_scenario_pass(harness, clone):
     Path("s.yaml").write_text(*blocks("README.md", "yaml"))
     for command in ("check examples/train.py", "s.yaml --job s-3 --set workload.steps=3"):

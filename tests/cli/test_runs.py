@@ -118,6 +118,7 @@ def test_unverified_is_exit_3_unless_it_is_allowed(harness):
     assert summary()["status"] == "unverified"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["", "train.py"])
 def test_init_writes_a_scenario_that_passes(harness, script):
     Path("my scenarios").mkdir()
@@ -147,6 +148,7 @@ def test_results_may_not_overwrite_their_own_baseline(harness):
     assert Path("before/summary.json").read_bytes() == summary
 
 
+@pytest.mark.slow
 def test_secrets_reach_the_script_and_no_report_or_log(harness):
     leaking = (
         "import os, sys\nfor c in os.environ['WANDB_API_KEY']: os.write(1, c.encode())\nraise ValueError(sys.argv)"
@@ -165,6 +167,7 @@ def test_secrets_reach_the_script_and_no_report_or_log(harness):
     assert b"s3cret" not in written and "s3cret" not in ended.out + ended.err
 
 
+@pytest.mark.slow
 def test_a_job_s_name_is_the_same_in_an_ascii_locale(tmp_path):
     (tmp_path / "café.yaml").write_text("checks: [replicas]\nworkload: {steps: 2}")
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

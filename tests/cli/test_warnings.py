@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 import pytest
 from training_script import script
 
+pytestmark = pytest.mark.slow
+
 BATCH_NORM = "parity:batch_norm_not_synced"
 
 

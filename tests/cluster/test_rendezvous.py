@@ -16,6 +16,8 @@ from harness.errors import UsageError
 from harness.launch.cluster import copies
 from harness.launch.cluster.cluster_env import find_cluster
 
+pytestmark = pytest.mark.slow
+
 SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
 SCENARIO = "workload: {script: train.py, steps: 4}\nchecks: [replicas]\nenv: {PYTHONHASHSEED: 0}\n"
 

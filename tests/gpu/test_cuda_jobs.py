@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import os, time, torch, torch.distributed as dist
 local_rank = int(os.environ["LOCAL_RANK"])

@@ -1,6 +1,10 @@
 from pathlib import Path
 
+import pytest
+
 from harness import metrics, seeding, throughput
+
+pytestmark = pytest.mark.slow
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "library.md").read_text(encoding="utf-8")
 

@@ -42,6 +42,7 @@ def test_a_worked_example():
     assert throughput.compute() == {"time": 1, "batches": 1, "samples": 1}
 
 
+@pytest.mark.slow
 def test_numbers_equal_lightning_fabrics():
     fabric = pytest.importorskip("lightning.fabric.utilities.throughput")
     rng = random.Random(0)

@@ -14,6 +14,8 @@ import psutil
 import pytest
 from training_script import script
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 MANUAL = (HERE.parents[1] / "docs" / "pytest.md").read_text(encoding="utf-8")
 HELPERS = """\

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CUDA = {
     "init": """
         assert torch.cuda.is_available()

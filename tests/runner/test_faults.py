@@ -8,6 +8,8 @@ import yaml
 
 from harness.results.verdict import exit_code
 
+pytestmark = pytest.mark.slow
+
 SELF_TEST = list(yaml.safe_load_all((Path(__file__).parents[2] / "scenarios/self-test.yaml").read_text()))
 SHORT = {"world_size": 3, "workload": {"name": "mlp", "steps": 6}}
 BITFLIP = SHORT | {"faults": [{"kind": "bitflip", "rank": 1, "step": 3}], "checks": ["replicas", "repeatable"]}

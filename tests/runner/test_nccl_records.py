@@ -9,6 +9,8 @@ from harness.launch import stall
 from harness.launch.output import OutputBuffer
 from harness.rank import flight_recorder
 
+pytestmark = pytest.mark.slow
+
 MEMBERS = {"0": [0, 1], "1": [2, 5]}
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from harness.launch import limits
 
+pytestmark = pytest.mark.slow
+
 CLOCKED = {
     "setup": "print('began', time.monotonic(), flush=True); time.sleep(0.5)",
     "before": "if step == 2: print('trained', time.monotonic(), flush=True)",

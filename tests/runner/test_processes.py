@@ -11,6 +11,8 @@ import psutil
 import pytest
 from training_script import script
 
+pytestmark = pytest.mark.slow
+
 
 def wait_for(condition):
     deadline = time.monotonic() + 120

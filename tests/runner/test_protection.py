@@ -48,6 +48,7 @@ def check(launcher, tmp_path, monkeypatch, planting):
     return command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 def test_script_saves_rotates_and_reloads_and_no_file_changes(check, level):
     precious_project.make(Path.cwd(), behind_python=level != "none")
@@ -104,6 +105,7 @@ def test_refused_write_is_explained_and_is_no_failure(check, level, write):
     assert Path("mine.pt").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 def test_writes_elsewhere_are_listed_and_temporary_files_are_removed(check, level, tmp_path):
     (tmp_path / "elsewhere").mkdir()
@@ -140,6 +142,7 @@ def copy_of_python(folder):
     return shutil.copy(sys.executable, folder / "bin")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["overlay", "landlock"])
 def test_ordinary_user_with_scratch_space_inside_the_project(level):
     home = Path(tempfile.mkdtemp())  # pytest's own folders are closed to other users

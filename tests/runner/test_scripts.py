@@ -40,6 +40,7 @@ def test_step_limit_does_not_run_finally_blocks(train, tmp_path):
     assert not (tmp_path / "at-exit").exists()
 
 
+@pytest.mark.slow
 def test_final_weights_are_those_of_plain_torchrun(train, tmp_path):
     parts = {
         "net": "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Dropout(), nn.Linear(12, 3))",
@@ -71,6 +72,7 @@ def test_hard_coded_address_joins_the_run_s_own_store(train):
     assert (ran.job.check("replicas").status, ran.unverified("parity")) == ("pass", "other_world_size")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
     [
@@ -115,6 +117,7 @@ def test_loader_workers(train):
     train(None, {"workload": {"script": "train.py", "steps": 6}}, data=data).passed("parity")
 
 
+@pytest.mark.slow
 def test_spawned_ranks(train):
     train(["replicas"], {"start": "spawn"}).passed("replicas")
 

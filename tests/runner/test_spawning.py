@@ -5,6 +5,8 @@ import textwrap
 import pytest
 from training_script import line_of, script
 
+pytestmark = pytest.mark.slow
+
 COUNT = "torch.cuda.device_count()"
 SPAWN = f"mp.spawn(work, [{COUNT}], {COUNT})"
 BY_HAND = f"""

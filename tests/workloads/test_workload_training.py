@@ -12,6 +12,8 @@ import torch
 
 from harness.workloads.shapes import NAMES
 
+pytestmark = pytest.mark.slow
+
 _SPLIT = "--steps 1 --model-parallel-size 2 --strategy"
 PLAN = {
     **{name: (1, f"{name} --steps 40") for name in NAMES},
