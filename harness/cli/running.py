@@ -54,7 +54,11 @@ def execute(
     if cluster:
         return _execute_on_cluster(load_with_options(), cluster, out, launcher, baseline)
     with open_launcher(launcher, early_servers) as opened:
-        return run_and_present(load_with_options(), out, opened, baseline)
+        from harness.report import html
+
+        jobs = load_with_options()
+        html.compile_templates()  # while the fork servers still import torch
+        return run_and_present(jobs, out, opened, baseline)
 
 
 def run_and_present(jobs: Sequence[Job], out: Path | None, launcher: Launcher, baseline: Path | None) -> int:

@@ -41,6 +41,7 @@ class Watcher(threading.Thread):
 
     def _snapshot(self) -> Snapshot:
         threads = sys._current_frames()
+        del threads[threading.get_ident()]  # or this frame is in a cycle, which keeps the script's tensors alive
         frames = traceback.extract_stack(threads.get(self._training_thread() or self._main, threads[self._main]))
         position = self._assignment.locator.locate(frames)
         progress = self._activity() + self._groups.collectives()

@@ -47,6 +47,12 @@ def render(summary: Summary, folder: Path) -> str:
     )
 
 
+def compile_templates() -> None:
+    """Ahead of `render`, for a caller that has time to spare."""
+    for name in _templates().list_templates():
+        _templates().get_template(name)
+
+
 @functools.cache
 def _templates() -> "jinja2.Environment":
     import jinja2  # Not at the top, so that commands that write no report start faster.

@@ -128,3 +128,18 @@ def test_verdicts_hold_no_secrets(train, monkeypatch):
     assert not any(b"hunter2" in path.read_bytes() for path in ran.folder.rglob("*") if path.is_file())
     assert {"torch", "host", "threads", "torch_seed", "deterministic_algorithms"} <= ran.ranks[1].environment.keys()
     assert ran.ranks[1].backend == "gloo"
+
+
+def test_asking_a_slow_rank_where_it_is_keeps_none_of_its_tensors_alive(train):
+    setup = """
+        import gc, weakref
+
+        def slow_work():
+            activations = torch.ones(8)
+            time.sleep(1.5)
+            return weakref.ref(activations)
+
+        gc.disable()
+        assert slow_work()() is None, "the tensor outlived its function"
+    """
+    train(["replicas"], setup=setup).passed("liveness")

@@ -17,6 +17,7 @@ _SECONDS_LATE = 0.03
 
 def probe(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     memory.require_room(context, options["largest_buffer"], options["copies"])
+    memory.release_freed_tensors()
     cases = [Case(**case) for case in options["cases"]]
     groups = {name: _join(context, name) for name in dict.fromkeys(case.groups for case in cases)}
     yield {"kind": "torch", "version": str(torch.__version__)}
