@@ -50,12 +50,17 @@ def alternate(ours: Callable[[], float], baseline: Callable[[], float], rounds: 
 
 
 def seconds(command: Command, exit_code: int = 0) -> float:
-    """A command that ends otherwise has not done the work, so its time means nothing."""
     started = time.perf_counter()
+    output(command, exit_code)
+    return time.perf_counter() - started
+
+
+def output(command: Command, exit_code: int = 0) -> str:
+    """A command that ends otherwise has not done the work, so its figures mean nothing."""
     done = subprocess.run(command, env=VARIABLES, capture_output=True, text=True)
     if done.returncode != exit_code:
         raise SystemExit(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
-    return time.perf_counter() - started
+    return done.stdout
 
 
 def harness(*arguments: str | Path) -> Command:

@@ -21,6 +21,7 @@ from benchmarks.measuring import (
     alternate,
     harness,
     metric,
+    output,
     scenario,
     seconds,
     torchrun,
@@ -68,12 +69,12 @@ def watch(rounds: int) -> Iterator[Row]:
 
 
 def overhead(rounds: int) -> Iterator[Row]:
-    script, figure = PROGRAMS / "timed_training.py", Path("seconds.txt").resolve()
+    script = PROGRAMS / "timed_training.py"
     for batch in ("16", "192"):
         # `throughput` judges the same run, and reports the time inside the hooks.
-        workload = {"script": script, "args": [figure, batch]}
+        workload = {"script": script, "args": [batch]}
         observed = scenario(workload=workload, checks=["replicas", "finite", "throughput"])
-        pair = alternate(_reported(observed, figure), _reported(torchrun(2, script, figure, batch), figure), rounds)
+        pair = alternate(_under_harness(observed), _under_torchrun(script, batch), rounds)
         hooks = metric("throughput", "device/observer_seconds_median")
         measured = f"{pair.ratio - 1:+.1%}: {1000 * pair.ours:.0f} against {1000 * pair.baseline:.0f} ms"
         yield Row(
@@ -91,8 +92,7 @@ def bandwidth(rounds: int) -> Iterator[Row]:
         seconds(command)
         return metric("bandwidth", "all_reduce/16MiB/bus_gb_per_sec")
 
-    figure = Path("rate.txt").resolve()
-    pair = alternate(reported, _reported(torchrun(2, PROGRAMS / "bare_bandwidth.py", figure), figure), rounds)
+    pair = alternate(reported, _under_torchrun(PROGRAMS / "bare_bandwidth.py"), rounds)
     measured = f"{pair.ratio - 1:+.1%}: {pair.ours:.2f} against {pair.baseline:.2f} GB/s"
     yield Row("Bus bandwidth at 16 MiB, against a bare loop", measured, "within 10%", abs(pair.ratio - 1) <= 0.1)
 
@@ -144,15 +144,21 @@ def _timed(command: Command) -> Callable[[], float]:
     return lambda: seconds(command)
 
 
-def _reported(command: Command, figure: Path) -> Callable[[], float]:
-    """The number that the command's program measures itself, and writes to a file."""
+def _under_torchrun(*arguments: str | Path) -> Callable[[], float]:
+    return lambda: _measured_in(output(torchrun(2, *arguments)))
 
+
+def _under_harness(command: Command) -> Callable[[], float]:
     def run() -> float:
-        figure.unlink(missing_ok=True)
-        seconds(command)
-        return float(figure.read_text())
+        output(command)
+        return _measured_in(next(Path("out").glob("*/logs/rank-0.log")).read_text())
 
     return run
+
+
+def _measured_in(printed: str) -> float:
+    """The number that a program has measured itself."""
+    return float(printed.partition("measured:")[2].split()[0])
 
 
 def _faster(work: str, pair: Pair, target: float) -> Row:

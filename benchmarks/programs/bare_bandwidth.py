@@ -1,8 +1,6 @@
-"""Writes the bus bandwidth of all_reduce at 16 MiB, in GB/s, to the file that it is given."""
+"""Prints the bus bandwidth of all_reduce at 16 MiB, in GB/s."""
 
-import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,5 +17,5 @@ for _ in range(ITERATIONS):
     dist.all_reduce(values)
 seconds = (time.perf_counter() - started) / ITERATIONS
 if dist.get_rank() == 0:
-    Path(sys.argv[1]).write_text(str(BYTES / seconds / 1e9 * 2 * (ranks - 1) / ranks))
+    print("measured:", BYTES / seconds / 1e9 * 2 * (ranks - 1) / ranks)
 dist.destroy_process_group()

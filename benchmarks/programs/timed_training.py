@@ -1,10 +1,9 @@
-"""`timed_training.py FILE BATCH` trains 10.5M parameters, and writes its own median step time to the file."""
+"""`timed_training.py BATCH` trains 10.5M parameters, and prints its own median step time."""
 
 import itertools
 import statistics
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,9 +19,9 @@ torch.manual_seed(dist.get_rank())
 clock = []
 for _ in range(19):  # below the step limit, so that it ends by itself when it is observed
     optimizer.zero_grad()
-    model(torch.randn(int(sys.argv[2]), 1024)).square().mean().backward()
+    model(torch.randn(int(sys.argv[1]), 1024)).square().mean().backward()
     optimizer.step()
     clock.append(time.perf_counter())
 if dist.get_rank() == 0:
-    Path(sys.argv[1]).write_text(str(statistics.median(end - start for start, end in itertools.pairwise(clock[2:]))))
+    print("measured:", statistics.median(end - start for start, end in itertools.pairwise(clock[2:])), flush=True)
 dist.barrier()
