@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.checks import CATALOG, CHECKS
+from harness.errors import Unverified
 from harness.evidence.record import by_kind
 from harness.evidence.run import Run
 from harness.evidence.spec import JobEnv, RunSpec
@@ -25,7 +26,7 @@ _FAULTY_FROM = 7
 
 
 class _Recorded:
-    """Gives every check the same run."""
+    """Gives every check the same run, and has none of another world size."""
 
     shares_files = True
 
@@ -33,6 +34,8 @@ class _Recorded:
         self.so_far, self.main, self.job_env = [run], run.spec, job_env
 
     def get(self, spec: RunSpec) -> Run:
+        if spec.world_size != self.main.world_size:
+            raise Unverified("not_measured", f"the run `{spec.name}` was not made up")
         return self.so_far[0]
 
     def share(self, folder: str, with_all: bool) -> None:
@@ -65,7 +68,7 @@ def judge_and_report(ranks: int, faulty_rank: int) -> tuple[float, int | None]:
 def _real_run() -> tuple[Run, JobEnv]:
     (job,) = load_jobs([{"workload": {"global_batch": 8}, "checks": _CHECKS}], CATALOG)
     with open_launcher("local") as launcher, launcher.node_group(job) as node_group:
-        runs = JobRuns(job, node_group, resolve(job, node_group), Logs(Path()), Progress())
+        runs = JobRuns(job, node_group, resolve(job, node_group), Logs(Path.cwd()), Progress())
         run = runs.get(runs.main)
     run.ranks[0][Layout].data_rank = None
     return run, runs.job_env
