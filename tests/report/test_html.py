@@ -6,6 +6,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 from report.sample_results import HOSTILE, failing, hostile_job, job, passing, write, write_every_chart
 
+from harness.checks import CHECKS
+
 PHONE = {"width": 360, "height": 740}
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
@@ -75,6 +77,24 @@ def test_the_first_screen_holds_the_verdict_and_the_first_fault(show, tmp_path):
         assert fault["y"] + fault["height"] < size["height"]
     assert page.locator("#grid .scroll").evaluate("grid => grid.scrollWidth == grid.clientWidth")
     assert fits_a_phone(page)
+
+
+@pytest.mark.parametrize("count", [12, 18])
+def test_a_job_with_many_checks_fits_a_laptop(show, tmp_path, count):
+    longest_names = sorted(CHECKS, key=len, reverse=True)[:count]
+    page = show(write(tmp_path, job("train-w2", *map(passing, longest_names))))
+    page.set_viewport_size({"width": 1100, "height": 700})
+    assert page.locator("#grid .scroll").evaluate("grid => grid.scrollWidth == grid.clientWidth")
+
+
+def test_the_chart_of_links_has_its_caption_above_it(show, tmp_path):
+    def series(check, rank):
+        return {"peer": [1 - rank], "gb_per_sec": [2.0], "latency_seconds": [1e-4], "slow": [False]}
+
+    page = show(write(tmp_path, job("a", passing("links", chart=CHECKS["links"].chart)), series=series))
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+    caption, plot = (page.locator(f"#jobs .chart > {part}").bounding_box() for part in ("figcaption", "svg"))
+    assert caption["y"] + caption["height"] < plot["y"]
 
 
 def test_the_charts_point_at_the_culprit(show, tmp_path):
