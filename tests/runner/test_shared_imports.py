@@ -10,6 +10,8 @@ from training_script import script
 pytestmark = pytest.mark.slow
 
 NUMBERS = itertools.count()
+# A call of os.getpid() would itself keep the import from being shared.
+PREAMBLE = "import os, sys\nIMPORTED_IN = int(os.readlink('/proc/self'))\nVALUE = None\n"
 SHOW = "print('seen', repr(package.VALUE), package.IMPORTED_IN == os.getpid(), flush=True)"
 
 
@@ -24,7 +26,7 @@ def with_package(run, planting, site_packages, monkeypatch):
 
     def check(source, before="", checks=("replicas",), files=None, **parts):
         name = f"package_{next(NUMBERS)}"
-        (site_packages / f"{name}.py").write_text(f"import os, sys\nIMPORTED_IN = os.getpid()\nVALUE = None\n{source}")
+        (site_packages / f"{name}.py").write_text(PREAMBLE + source)
         python_path = os.pathsep.join([os.environ["PYTHONPATH"], str(site_packages)])
         monkeypatch.syspath_prepend(site_packages)
         text = f"import os\n{before}\nimport {name} as package\n" + script(**{"setup": SHOW} | parts)
@@ -80,7 +82,7 @@ def test_imports_after_other_work_stay_in_the_ranks(with_package):
         ("open('written', 'w').close()", "writes a file", None),
         ("import torch; torch.manual_seed(3); VALUE = torch.initial_seed()", "global generator", ["3", "3"]),
         ("import random; random.seed(3)", "seeds Python's", None),
-        ("import numpy; kept = numpy.random.default_rng()", "unseeded numpy generator", None),
+        ("import numpy; kept = numpy.random.default_rng()", "draws random numbers", None),
         ("import torch; torch.backends.cudnn.benchmark = True", "torch's settings", None),
     ],
 )
@@ -102,9 +104,44 @@ def test_an_unseeded_generator_of_a_package_still_breaks_repeatability(with_pack
     assert (ran.was_shared, ran.finding("repeatable").step) == (True, 1)
 
 
-def test_what_a_package_draws_on_import_still_differs_between_ranks(with_package):
+@pytest.mark.parametrize(
+    ("source", "why"),
+    [
+        ("import random; VALUE = random.randrange(2**60)", "draws random numbers"),
+        ("from random import random; VALUE = random()", "draws random numbers"),
+        ("import random; VALUE = random.Random().random()", "draws random numbers"),
+        ("import secrets; VALUE = secrets.randbits(60)", "draws random numbers"),
+        ("import uuid; VALUE = uuid.uuid4().hex", "draws random numbers"),
+        ("import numpy; VALUE = numpy.random.default_rng().random()", "draws random numbers"),
+        ("from time import time_ns; VALUE = time_ns()", "reads the clock"),
+        ("from datetime import datetime; VALUE = datetime.now()", "reads the clock"),
+        ("import time; VALUE = time.strftime('%H%M'), os.readlink('/proc/self')", "reads the clock"),
+        ("VALUE = os.getpid()", "asks for its process id"),
+    ],
+)
+def test_a_value_that_differs_in_each_process_is_not_shared(with_package, source, why):
+    ran = with_package(source)
+    assert (ran.was_shared, len(set(ran.values))) == (False, 2)
+    assert why in ran.log(0)
+
+
+def test_a_seed_that_a_package_draws_breaks_repeatability_though_the_ranks_agree_on_it(with_package):
+    agree = "seed = torch.tensor(package.VALUE); dist.all_reduce(seed, dist.ReduceOp.MAX)"
+    loss = "loss = F.cross_entropy(model(x), y) * (1 + seed / 2**31)"
+    source = "import random; VALUE = random.randrange(2**31)"
+    ran = with_package(source, checks=["repeatable"], setup=f"{SHOW}; {agree}", loss=loss)
+    assert ran.finding("repeatable").step == 1
+
+
+def test_a_seeded_generator_and_a_line_of_a_log_are_shared(with_package):
+    source = "import logging, random, time; logging.warning(time.strftime('%Y')); VALUE = random.Random(1).randrange(9)"
+    ran = with_package(source)
+    assert (ran.was_shared, ran.values) == (True, ["2", "2"])
+
+
+def test_what_compiled_code_draws_on_import_still_differs_between_two_ranks(with_package):
     optimizer = "optimizer = torch.optim.SGD(model.parameters(), lr=package.VALUE)"
-    ran = with_package("import time; VALUE = time.time_ns() % 999983 / 1e7", optimizer=optimizer)
+    ran = with_package("import torch; VALUE = torch.Generator().seed() % 999983 / 1e7", optimizer=optimizer)
     assert (ran.was_shared, ran.finding("replicas").step) == (True, 1)
 
 

@@ -5,17 +5,16 @@ import multiprocessing
 import os
 import pickle
 import random
-import secrets
 import sys
 import sysconfig
 import tempfile
-import traceback
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,7 +26,7 @@ from harness.evidence.position import is_library
 from harness.rank import aliases
 from harness.rank.file_writes import WRITING_FLAGS
 from harness.rank.patching import on_audit
-from harness.rank.shared_imports import known_packages
+from harness.rank.shared_imports import callers
 from harness.sandbox.folders import lies_in
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -47,7 +46,15 @@ _REFUSED_EVENTS = {
     "sqlite3.connect": "opens a database",
 }
 _MOST_DRAWS = 1000
-_ASKING_THE_SYSTEM = {"ctypes.util", "platform"}  # these run ldconfig and uname
+_CLOCKS = [f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
+_VARYING_VALUES = {
+    "reads the clock": [(time, name) for name in _CLOCKS],
+    "asks for its process id": [(os, "getpid"), (os, "getppid")],
+    "draws random numbers": [
+        *((os, "urandom"), (random, "_urandom"), (random, "random"), (random, "getrandbits")),
+        (np.random.bit_generator, "randbits"),  # seeds a numpy generator that was given no seed
+    ],
+}
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}  # pyarrow's allocator, which starts it anew in a fork
 
 
@@ -77,7 +84,6 @@ class ImportGuard:
         self._is_watching = False
         self._set_by_script: set[str] = set()
         self._replaced: list[tuple[Any, str, Any, Any]] = []
-        self._numpy_generators: weakref.WeakSet[object] = weakref.WeakSet()
 
     def run(self) -> None:
         variables, cwd, arguments = dict(os.environ), os.getcwd(), sys.argv
@@ -95,8 +101,6 @@ class ImportGuard:
                     self._refuse(what)
             if os.listdir(self._folder):
                 self._refuse("writes a file")
-            if self._numpy_generators:
-                self._refuse("keeps an unseeded numpy generator")
         sys.argv = arguments
         if watched_arguments() is not None:
             self._refuse_statement(0, "keeps the command line")
@@ -156,7 +160,14 @@ class ImportGuard:
             self._before(os, name, self._note_path)
         self._before(os, "getcwd", self._note_cwd)
         self._before(random.Random, "seed", self._note_seed)
-        self._replace(np.random.bit_generator, "randbits", self._entropy_for_numpy)
+        for why, functions in _VARYING_VALUES.items():
+            for owner, name in functions:
+                self._before(owner, name, functools.partial(self._note_varying_value, why))
+        for name in ("random", "getrandbits"):
+            self._before(random.Random, name, self._note_draw)
+        for name in ("localtime", "gmtime", "ctime", "asctime"):
+            self._before(time, name, self._note_date)
+        self._before(time, "strftime", self._note_formatted_date)
         self._before(torch.autocast, "__init__", self._note_autocast)
         for owner, name in _CUDA_QUESTIONS:
             self._before(owner, name, self._note_cuda_question)
@@ -177,26 +188,34 @@ class ImportGuard:
         for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if original in supported:
                 supported.add(stand_in)
-        self._replace(owner, name, stand_in)
-
-    def _replace(self, owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
-        self._replaced.append((owner, name, getattr(owner, name), stand_in))
+        self._replaced.append((owner, name, original, stand_in))
         setattr(owner, name, stand_in)
 
-    def _entropy_for_numpy(self, bits: int) -> int:
-        """An unseeded generator keeps this number for as long as it lives."""
-        entropy = _Entropy(secrets.randbits(bits))
-        self._numpy_generators.add(entropy.token)
-        return entropy
+    def _note_varying_value(self, why: str, *_: object, **__: object) -> None:
+        """Every rank and run that is forked from here would get the same one."""
+        if not callers.may_keep_varying_value():
+            self._refuse(why)
+
+    def _note_draw(self, generator: random.Random, *_: object) -> None:
+        if generator is vars(random)["_inst"] or generator in self.trace.unseeded_generators:
+            self._note_varying_value("draws random numbers")
+
+    def _note_date(self, moment: object = None) -> None:
+        if moment is None:
+            self._note_varying_value("reads the clock")
+
+    def _note_formatted_date(self, pattern: str, moment: object = None) -> None:
+        if pattern != "%Y":  # as in a copyright line
+            self._note_date(moment)
 
     def _note_read(self, environment: object, name: str | bytes) -> None:
         name = os.fsdecode(name)
         is_known = name in self.trace.variables_written or name in self._set_by_script
-        if not is_known and not _is_excused():
+        if not is_known and not callers.may_read_surroundings():
             self.trace.variables_read.setdefault(name, (self._statement, os.environ.get(name)))
 
     def _note_listing(self, environment: object) -> None:
-        if not _is_excused():
+        if not callers.may_read_surroundings():
             self.trace.variable_listings.setdefault(frozenset(os.environ), self._statement)
 
     def _note_write(self, environment: object, name: str | bytes, value: str | bytes | None = None) -> None:
@@ -213,7 +232,7 @@ class ImportGuard:
             self.trace.relative_paths.setdefault(os.fsdecode(path), self._statement)
 
     def _note_cwd(self) -> None:
-        if not _is_excused() and "inspect" not in _callers():
+        if not callers.may_read_surroundings() and "inspect" not in callers.modules():
             self._refuse("asks for the current folder")
 
     def _note_seed(self, generator: random.Random, a: object = None, *_: object, **__: object) -> None:
@@ -223,7 +242,7 @@ class ImportGuard:
             self.trace.unseeded_generators.remove(generator)
 
     def _note_draws_since(self, earlier: tuple[Any, ...]) -> None:
-        """Packages draw a few numbers for their ids. Any other change of the state is taken for seeding."""
+        """Known packages draw a few numbers for their ids. Any other change of the state is taken for seeding."""
         replica, state = random.Random(), random.getstate()
         if state == earlier:
             return
@@ -265,9 +284,9 @@ class ImportGuard:
             self._is_watching = True
 
     def _examine(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "exec" and os.path.isabs(file := getattr(args[0], "co_filename", "")) and not _is_installed(file):
-            self._refuse(f"runs {file}, which is not part of an installed package")
-        elif event in _REFUSED_EVENTS and not _ASKING_THE_SYSTEM & set(_callers()):
+        if event == "exec" and isinstance(args[0], CodeType):
+            self._examine_module(args[0])
+        elif event in _REFUSED_EVENTS and not callers.is_asking_the_system():
             self._refuse(_REFUSED_EVENTS[event])
         elif event in _USING_FILES and not isinstance(args[0], int):
             path = os.fsdecode(args[0] or ".")
@@ -282,10 +301,12 @@ class ImportGuard:
             elif not (_is_installed(path) or lies_in(path, ["/proc", "/sys", "/dev"])) and os.path.isfile(path):
                 self.trace.files_read.add(path)
 
-
-class _Entropy(int):
-    def __init__(self, value: int) -> None:
-        self.token = lambda: None  # a number cannot be referred to weakly
+    def _examine_module(self, code: CodeType) -> None:
+        if os.path.isabs(code.co_filename) and not _is_installed(code.co_filename):
+            self._refuse(f"runs {code.co_filename}, which is not part of an installed package")
+        # The methods of datetime are compiled, and cannot be replaced.
+        if is_library(code.co_filename) and "datetime" in code.co_names and {"now", "utcnow"} & set(code.co_names):
+            self._refuse("reads the clock")
 
 
 class _WatchedArguments(list[str]):
@@ -329,24 +350,3 @@ def _process_state() -> dict[str, object]:
 
 def _is_installed(file: str) -> bool:
     return is_library(file) or file.startswith(_STANDARD_LIBRARY)
-
-
-def _frames() -> list[FrameType]:
-    """Those of the module that is being imported, innermost first."""
-    frames = []
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        frames.append(frame)
-        if frame.f_code.co_name == "<module>":
-            break
-    return frames
-
-
-def _callers() -> list[str]:
-    return [frame.f_globals.get("__name__", "") for frame in _frames()]
-
-
-def _is_excused() -> bool:
-    """Whether the module that asks is known to keep nothing that differs between ranks."""
-    callers = _callers()
-    outside = (name for name in callers if name.partition(".")[0] not in (*sys.stdlib_module_names, "harness"))
-    return known_packages.is_known(next(outside, "")) or not _ASKING_THE_SYSTEM.isdisjoint(callers)

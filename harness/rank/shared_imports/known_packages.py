@@ -36,10 +36,22 @@ _REFRESHERS: dict[str, Callable[[Any], None]] = {
     "transformers.utils.auto_docstring": _set_source_folder,
 }
 _KEEPING_NOTHING = {"fsspec.config"}  # it copies the environment, and picks out its own variables
+# These read the clock, the process id or random numbers on import, for nothing that training could depend on.
+_KEEPING_OWN_IDS = (
+    *("filelock.", "fsspec.", "psutil."),  # the process id, by which they notice a fork
+    "dateutil.parser.",  # the century
+    "multiprocess.process.",  # the key of its own connections
+    "rich.style.",  # ids for links in a terminal
+    "transformers.utils.hub.",  # a session id for its requests
+)
 
 
 def is_known(module: str) -> bool:
     return module in _REFRESHERS or module in _KEEPING_NOTHING
+
+
+def keeps_only_own_ids(module: str) -> bool:
+    return f"{module}.".startswith(_KEEPING_OWN_IDS)
 
 
 def refresh() -> None:
