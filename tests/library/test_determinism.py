@@ -22,7 +22,6 @@ FLAGS_ON = {
 USERS_SETTINGS = {
     "none": lambda: None,
     "warn only": lambda: torch.use_deterministic_algorithms(True, warn_only=True),
-    "compiler": lambda: setattr(torch._inductor.config, "deterministic", True),
     "variable": lambda: os.environ.update(CUBLAS_WORKSPACE_CONFIG=":1:1"),
     "old medium": lambda: torch.set_float32_matmul_precision("medium"),
     "old cudnn": lambda: setattr(backends.cudnn, "allow_tf32", False),
@@ -31,6 +30,8 @@ USERS_SETTINGS = {
     "new global tf32": lambda: setattr(backends, "fp32_precision", "tf32"),
     "new global ieee": lambda: setattr(backends, "fp32_precision", "ieee"),
 }
+if hasattr(torch._inductor.config, "deterministic"):  # torch 2.9 has no such switch
+    USERS_SETTINGS["compiler"] = lambda: setattr(torch._inductor.config, "deterministic", True)
 
 
 @pytest.fixture(autouse=True)
