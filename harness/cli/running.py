@@ -37,12 +37,15 @@ def execute(
     early_servers: int,
 ) -> int:
     """A script's ranks need two fork servers, and all others one."""
-    from harness.launch import open_launcher
+    from harness.launch import open_launcher, speed_settings
 
     def load_with_options() -> Sequence[Job]:
         from harness.scenario import with_run_options
 
-        return with_run_options(load(), launcher, baseline)
+        jobs = with_run_options(load(), launcher, baseline)
+        for job in jobs:
+            speed_settings.validate(job.env)
+        return jobs
 
     cluster = find_cluster()
     if watch:

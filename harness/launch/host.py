@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from multiprocessing import Pipe
 from weakref import WeakKeyDictionary
 
-from harness.errors import Unverified, UsageError
+from harness.errors import Unverified
 from harness.evidence.assignment import Assignment, ImportPlan
 from harness.evidence.instruments import RecordForReplay
 from harness.evidence.spec import JobEnv, RunSpec, Training
@@ -20,6 +20,7 @@ from harness.launch.fork_server_pool import ForkServerPool
 from harness.launch.node_group import Hardware, Message, node_of, ranks_per_node
 from harness.launch.rank_pipes import RankPipes
 from harness.launch.script_imports import leading_imports
+from harness.launch.speed_settings import shares_imports
 from harness.launch.views import Views
 from harness.sandbox.folders import remove_tree
 
@@ -205,16 +206,13 @@ class SideHost(Host):
 
 def _import_plan(spec: RunSpec, job_env: JobEnv) -> ImportPlan:
     program = spec.program
-    choice = job_env.env.get("HARNESS_SHARE_IMPORTS") or os.environ.get("HARNESS_SHARE_IMPORTS") or "on"
-    if choice not in ("on", "off"):
-        raise UsageError(f"HARNESS_SHARE_IMPORTS is {choice!r}; use on or off")
     plan = ImportPlan(
         statements=[],
         variables=variables.rank_variables(spec, job_env, 0, "127.0.0.1", 0),
         on_cpu=job_env.device == "cpu",
     )
     is_forked = job_env.start != "spawn" and sys.platform == "linux"
-    if choice == "on" and is_forked and isinstance(program, Training) and program.is_user_script:
+    if shares_imports(job_env.env) and is_forked and isinstance(program, Training) and program.is_user_script:
         plan.statements = leading_imports(program, job_env)
         return plan.first(program.shareable_imports)
     return plan

@@ -1,6 +1,5 @@
 """Starts the runs that the checks are going to ask for side by side, where cores would otherwise be idle."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -8,15 +7,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from harness.checks.base import Runs
-from harness.errors import UsageError
 from harness.evidence.instruments import InjectFaults, RecordTiming
 from harness.evidence.run import Run
 from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.launch import limits
 from harness.launch.node_group import NodeGroup
+from harness.launch.speed_settings import parallel_runs
 from harness.launch.supervisor import Supervisor
 
-VARIABLE = "HARNESS_PARALLEL_RUNS"
 _MEMORY_MARGIN = 2  # a reference in one process holds more than a rank does
 
 
@@ -72,14 +70,11 @@ class ParallelRuns:
 
 def runs_at_once(main: Run, job_env: JobEnv) -> int:
     """How many runs like the main one this machine has room for."""
-    choice = job_env.env.get(VARIABLE) or os.environ.get(VARIABLE) or "auto"
-    if choice != "auto" and not (choice.isascii() and choice.isdigit() and int(choice) > 0):
-        raise UsageError(f"{VARIABLE} is {choice!r}; use auto, or a number from 1 up")
     # Each run has a private copy of the user's folders, but all of them share whatever lies outside.
     if job_env.device != "cpu" or not main.complete or any(rank.outside_writes for rank in main.ranks):
         return 1
-    if choice != "auto":
-        return int(choice)
+    if chosen := parallel_runs(job_env.env):
+        return chosen
     threads = sum(rank.environment.get("threads", 1) for rank in main.ranks)
     memory = max((rank.ended.peak_memory or 0 for rank in main.ranks if rank.ended), default=0) * len(main.ranks)
     return min(int(limits.cores() // threads), limits.free_memory() // (_MEMORY_MARGIN * memory) if memory else 1)

@@ -203,3 +203,11 @@ def test_a_pipe_is_told_the_run_and_the_step(harness, monkeypatch):
     monkeypatch.setattr("harness.report.terminal._LONGEST_TICK_SECONDS", 0.05)
     Path("train.py").write_text(script(after="time.sleep(0.5 * (step == 3))"))
     assert "train: replicas, run 'training', step 3 (" in harness("check --checks replicas train.py").out
+
+
+@pytest.mark.parametrize("variable", ["HARNESS_SHARE_IMPORTS", "HARNESS_PARALLEL_RUNS"])
+def test_a_wrong_value_of_a_variable_is_wrong_input(harness, monkeypatch, variable):
+    monkeypatch.setenv(variable, "of")
+    Path("train.py").write_text(script())
+    ended = harness("check train.py")
+    assert (ended.code, f"{variable} is 'of'; use" in ended.err, Path("results").exists()) == (2, True, False)
