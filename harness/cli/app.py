@@ -209,6 +209,7 @@ def run(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def check(
+    context: typer.Context,
     script: Annotated[
         str, Argument(metavar="SCRIPT", help="A training script that torchrun would start, or that calls mp.spawn.")
     ],
@@ -258,7 +259,10 @@ def check(
     By default it checks that all ranks keep the same weights, that a second run repeats the first, that the ranks
     compute what one process computes, and more. `harness init SCRIPT` writes a file that names every default check.
     """
-    from harness.cli.running import check_names, execute
+    from harness.cli.running import check_names, execute, warn_of_misplaced_options
+
+    if args and not is_module:
+        warn_of_misplaced_options(Path(script), args, {name for one in context.command.params for name in one.opts})
 
     def load() -> "Sequence[Job]":
         from harness.checks import CATALOG

@@ -5,11 +5,12 @@ Slow imports stand inside the functions, so that the fork servers can start firs
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.cli.streams import show
+from harness.cli.streams import print_error, show
 from harness.errors import UsageError
 from harness.launch.cluster.cluster_env import ClusterEnv, find_cluster
 
@@ -26,6 +27,15 @@ def check_names(options: Sequence[str] | None) -> list[str]:
     if options and not names:
         raise UsageError("--checks: expected names such as replicas,parity, got none")
     return names
+
+
+def warn_of_misplaced_options(script: Path, args: Sequence[str], own_options: Collection[str]) -> None:
+    """A script that reads no arguments would ignore them in silence."""
+    given = [name for arg in args if (name := arg.partition("=")[0]).startswith("--") and name in own_options]
+    source = script.read_bytes() if given and os.path.isfile(script) and os.access(script, os.R_OK) else b""
+    for name in given if source else ():
+        if name[2:].encode() not in source.replace(b"_", b"-"):
+            print_error(f"{name} is passed to {script}. If it is meant for the harness, put it before that.", "note")
 
 
 def execute(

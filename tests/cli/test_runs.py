@@ -211,3 +211,9 @@ def test_a_wrong_value_of_a_variable_is_wrong_input(harness, monkeypatch, variab
     Path("train.py").write_text(script())
     ended = harness("check train.py")
     assert (ended.code, f"{variable} is 'of'; use" in ended.err, Path("results").exists()) == (2, True, False)
+
+
+def test_an_option_of_the_harness_after_the_script_gets_a_note(harness):
+    Path("train.py").write_text(script(setup="# It takes --timeout."))
+    ended = harness("check --checks finite train.py --watch --timeout=3 --epochs 1")
+    assert (ended.code, re.findall(r"note: (\S+) is passed to train.py", ended.err)) == (0, ["--watch"])
