@@ -76,7 +76,7 @@ class _Watcher:
         changed = changed or self._next_batch() - earlier  # such a log has just been given that line
         while not changed:
             changed = self._next_batch()
-        return changed
+        return set(filter(os.path.exists, changed)) or changed  # an editor's temporary file is gone again
 
     def _next_batch(self) -> set[str]:
         return {path for _, path in next(self._batches) if self._counts(path)}

@@ -23,7 +23,10 @@ def report(assignment: Assignment, error: BaseException) -> Ended | None:
 
 def describe(assignment: Assignment, error: BaseException) -> Ended:
     locator = assignment.locator
-    position = locator.locate(traceback.extract_tb(error.__traceback__))
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:  # a line that never ran has no frame
+        frames.append(traceback.FrameSummary(error.filename, error.lineno, "<module>", line=error.text))
+    position = locator.locate(frames)
     if assignment.view and (refusal := protection.refused_write(assignment.view, error)):
         where = f" at {position.location}" if position.location else ""
         message = f"a write{where} was refused, to protect your files: {refusal.message[:LONGEST_MESSAGE]}"

@@ -154,3 +154,9 @@ def test_rank_that_waits_while_the_others_train_is_no_pass(train):
 
 def test_script_may_close_the_descriptors_that_it_does_not_know(train):
     train(["replicas"], init="os.closerange(3, 1024)\ndist.init_process_group('gloo')").passed("replicas")
+
+
+def test_a_syntax_error_shows_its_line(run):
+    ran = run({"workload": "train.py", "checks": ["replicas"]}, files={"train.py": "import torch\nbroken = (\n"})
+    finding = ran.finding("liveness")
+    assert (finding.location, "broken = (" in finding.stack, "harness" in finding.stack) == ("train.py:2", True, False)

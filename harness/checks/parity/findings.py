@@ -108,6 +108,8 @@ def of_settings(trial: Trial, step: Measured) -> Finding | None:
     else:
         finding.message += f"{' with the same global batch' * trial.fixes_global_batch}{factor}"
         finding.hint = f"Let {what} depend on the global step, not on the world size or a rank's own samples."
+        if not ranks_agree:
+            finding.hint = f"Call scheduler.step() on every rank, at the same steps.\n{finding.hint}"
     return finding
 
 

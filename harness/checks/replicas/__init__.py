@@ -256,7 +256,10 @@ def _cause(ranks: Sequence[RankEvidence], number: int, names: list[str]) -> str:
     steps = {rank.rank: rank.steps[number - 1] for rank in ranks}
     if len(rates := group_ranks_by((rank, tuple(step.learning_rates)) for rank, step in steps.items())) > 1:
         seen = [f"{wording.listing(steps[group[0]].learning_rates)} on rank {group[0]}" for group in rates[:2]]
-        return f"Their learning rates differ: {' but '.join(seen)}.\nDoes the schedule depend on a rank's own data?"
+        return (
+            f"Their learning rates differ: {' but '.join(seen)}.\n"
+            "Does every rank call scheduler.step()? Does the schedule depend on a rank's own data?"
+        )
     busiest = max(steps, key=lambda rank: steps[rank].collectives)
     if any(
         step.collectives < steps[busiest].collectives and step.backward_passes < steps[busiest].backward_passes
