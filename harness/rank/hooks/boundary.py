@@ -39,7 +39,8 @@ class Boundary:
                 return function(*args, **kwargs)
             except Exception as error:
                 traceback.print_exc()
-                self._sender.give_up("harness_error", f"the observer failed with {type(error).__name__}: {error}")
+                message = f"the harness's own code in a rank failed with {type(error).__name__}: {error}"
+                self._sender.give_up("harness_error", message, "The rank's log has the traceback.")
             finally:
                 self._seconds, self._queued = self.spent()
                 self.inside = False

@@ -1,5 +1,6 @@
 """The moments of a training run that an instrument can listen to."""
 
+import re
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from harness.rank.hooks.observer import Observer
 
 InstrumentT = TypeVar("InstrumentT", bound=Instrument)
+_EVENT_NAME = re.compile(r"(on|before|after)_\w+|(step|run)_\w+")
 
 
 @dataclass(eq=False)
@@ -70,6 +72,13 @@ class Listener(Generic[InstrumentT]):
     """The rank's side of an instrument. It overrides the events that it needs, and interventions hear each first."""
 
     needs: ClassVar[tuple[Private, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        """A misspelled event would never be heard, and its check would pass."""
+        super().__init_subclass__()
+        for name in vars(cls):
+            if _EVENT_NAME.fullmatch(name) and not hasattr(Listener, name):
+                raise TypeError(f"{cls.__name__}.{name} is not an event; the class Listener in {__name__} lists them")
 
     def __init__(self, options: InstrumentT, observer: "Observer") -> None:
         self.options, self.observer = options, observer
