@@ -40,6 +40,7 @@ def test_shared_imports_change_neither_weights_nor_findings(check, monkeypatch, 
     monkeypatch.setenv("HARNESS_SHARE_IMPORTS", "off")
     separate = check(*command.split(), checks=None)
     shared.passed("parity")
+    assert "each rank runs" not in shared.log(0)
     assert shared.job.environment["weights_digest"] == separate.job.environment["weights_digest"]
     assert verdicts(shared) == verdicts(separate)
 
