@@ -1,3 +1,4 @@
+import re
 import textwrap
 
 import pytest
@@ -161,7 +162,8 @@ def test_verdict_says_what_was_changed(train):
     assert " was " not in train(["parity"], **STYLES["all at once"]).passed("parity")
     net = "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Dropout(), nn.Linear(12, 3))"
     loss = "with torch.autocast('cpu', torch.bfloat16):\n" + textwrap.indent(GATHERED["loss"], "    ")
-    ran = train(["parity"], **FIXED_BATCH, **GATHERED | {"net": net, "loss": loss})
+    wrap = "model = DDP(net, broadcast_buffers=False)"  # or torch 2.9 cannot call BatchNorm twice before a backward
+    ran = train(["parity"], **FIXED_BATCH, **GATHERED | {"net": net, "wrap": wrap, "loss": loss})
     changes = ("joined into one", "dropout was off", "mixed precision was off", "BatchNorm was synchronized")
     assert all(change in ran.passed("parity") for change in changes)
     assert warnings(ran) == ["batch_norm_not_synced"]
@@ -198,9 +200,9 @@ def test_negatives_from_a_rank_s_own_batch_are_a_warning(train):
 def test_mean_of_means_fails_with_the_counts(train, own, shared):
     parts = PER_RANK_SEED | DROP_PATH | {"before": "x = x + torch.randn_like(x) / 10"}
     train(["parity"], **parts, loss=f"{MASKED}{TOTAL}loss = {shared}").passed("parity")
-    ran = train(["parity"], **parts, loss=f"{MASKED}print(int(mask.sum()))\nloss = {own}")
+    ran = train(["parity"], **parts, loss=f"{MASKED}print('count', int(mask.sum()))\nloss = {own}")
     finding = ran.finding("parity")
-    counts = [ran.log(rank).splitlines()[finding.step] for rank in range(2)]
+    counts = [re.findall(r"count (\d+)", ran.log(rank))[finding.step - 1] for rank in range(2)]
     assert f"Rank 0 divides its loss by {counts[0]} tokens or elements and rank 1 by {counts[1]}," in finding.hint
 
 
