@@ -27,7 +27,8 @@ def is_asking_the_system() -> bool:
 
 def may_read_surroundings() -> bool:
     """Its variables and its folder, because the caller is known to keep nothing of them that differs between ranks."""
-    return known_packages.is_known(_first_outside_stdlib(modules()) or "") or is_asking_the_system()
+    names = modules()
+    return known_packages.is_known(_first_outside_stdlib(names) or "") or not _ASKING_THE_SYSTEM.isdisjoint(names)
 
 
 def may_keep_varying_value() -> bool:

@@ -148,7 +148,7 @@ class ImportGuard:
         self._refuse_statement(self._statement, why)
 
     def _watch(self) -> None:
-        on_audit(("exec", *_REFUSED_EVENTS, *_USING_FILES), self._audit)
+        on_audit(("exec", *_REFUSED_EVENTS, *_USING_FILES), functools.partial(self._if_watching, self._examine))
         sys.meta_path.insert(0, self)
         sys.argv = _WatchedArguments(lambda: self._refuse("reads the command line") if self._is_watching else None)
         environment = type(os.environ)
@@ -177,12 +177,7 @@ class ImportGuard:
 
         @functools.wraps(original)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if self._is_watching:
-                self._is_watching = False
-                try:
-                    note(*args, **kwargs)
-                finally:
-                    self._is_watching = True
+            self._if_watching(note, *args, **kwargs)
             return original(*args, **kwargs)
 
         for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
@@ -274,12 +269,13 @@ class ImportGuard:
         if self.trace.asked_about_cuda is None:
             self.trace.asked_about_cuda = self._statement
 
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+    def _if_watching(self, note: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """The calls that `note` makes itself are not watched."""
         if not self._is_watching:
             return
         self._is_watching = False
         try:
-            self._examine(event, args)
+            note(*args, **kwargs)
         finally:
             self._is_watching = True
 
