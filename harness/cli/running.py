@@ -32,9 +32,11 @@ def check_names(options: Sequence[str] | None) -> list[str]:
 def warn_of_misplaced_options(script: Path, args: Sequence[str], own_options: Collection[str]) -> None:
     """A script that reads no arguments would ignore them in silence."""
     given = [name for arg in args if (name := arg.partition("=")[0]).startswith("--") and name in own_options]
-    source = script.read_bytes() if given and os.path.isfile(script) and os.access(script, os.R_OK) else b""
-    for name in given if source else ():
-        if name[2:].encode() not in source.replace(b"_", b"-"):
+    if not (given and os.path.isfile(script) and os.access(script, os.R_OK)):
+        return
+    source = script.read_bytes().replace(b"_", b"-")
+    for name in given:
+        if source and name[2:].encode() not in source:
             print_error(f"{name} is passed to {script}. If it is meant for the harness, put it before that.", "note")
 
 

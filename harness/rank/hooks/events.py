@@ -1,6 +1,5 @@
 """The moments of a training run that an instrument can listen to."""
 
-import re
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
     from harness.rank.hooks.observer import Observer
 
 InstrumentT = TypeVar("InstrumentT", bound=Instrument)
-_EVENT_NAME = re.compile(r"(on|before|after)_\w+|(step|run)_\w+")
+_EVENT_PREFIXES = ("on_", "before_", "after_", "step_", "run_")
 
 
 @dataclass(eq=False)
@@ -77,7 +76,7 @@ class Listener(Generic[InstrumentT]):
         """A misspelled event would never be heard, and its check would pass."""
         super().__init_subclass__()
         for name in vars(cls):
-            if _EVENT_NAME.fullmatch(name) and not hasattr(Listener, name):
+            if name.startswith(_EVENT_PREFIXES) and not hasattr(Listener, name):
                 raise TypeError(f"{cls.__name__}.{name} is not an event; the class Listener in {__name__} lists them")
 
     def __init__(self, options: InstrumentT, observer: "Observer") -> None:
