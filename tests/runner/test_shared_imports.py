@@ -123,6 +123,7 @@ def test_a_value_that_differs_in_each_process_is_not_shared(with_package, source
     ran = with_package(source)
     assert (ran.was_shared, len(set(ran.values))) == (False, 2)
     assert why in ran.log(0)
+    assert "each rank runs" in ran.log(0)  # the frameworks' tests take the absence of these words for sharing
 
 
 def test_a_seed_that_a_package_draws_breaks_repeatability_though_the_ranks_agree_on_it(with_package):
