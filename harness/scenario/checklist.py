@@ -33,16 +33,16 @@ def known_check(word: str, catalog: Collection[str], where: str) -> str:
     return canonical(word)
 
 
-def read_checklist(node: YamlValue, catalog: Catalog) -> dict[str, YamlValue]:
+def read_checklist(written: YamlValue, catalog: Catalog) -> dict[str, YamlValue]:
     """Each check's options as written; an empty mapping where it has none."""
     checks: dict[str, YamlValue] = {}
-    for word, options in _pairs(node):
+    for word, options in _pairs(written):
         name = known_check(word, catalog, f"{options.where}: checks")
         if name in checks:
             raise options.error(f"checks.{name}", f"listed twice, first at {checks[name].where}; keep one")
         checks[name] = replace(options, entries={}) if options.is_null else options
     if not checks:
-        raise node.error("checks", "expected at least one check, got none; list some, or remove the key")
+        raise written.error("checks", "expected at least one check, got none; list some, or remove the key")
     return checks
 
 
@@ -58,13 +58,13 @@ def split_names(words: Sequence[str]) -> list[str]:
     return [name.strip() for word in words for name in word.split(",") if name.strip()]
 
 
-def _pairs(node: YamlValue) -> list[tuple[str, YamlValue]]:
-    if node.entries is not None:
-        return list(node.entries.items())
-    if node.is_scalar:
-        return [(name, YamlValue(node.where)) for name in split_names([] if node.is_null else [node.text])]
+def _pairs(written: YamlValue) -> list[tuple[str, YamlValue]]:
+    if written.entries is not None:
+        return list(written.entries.items())
+    if written.is_scalar:
+        return [(name, YamlValue(written.where)) for name in split_names([] if written.is_null else [written.text])]
     pairs = []
-    for item in node.as_list():
+    for item in written.as_list():
         if item.is_scalar and not item.is_null:
             pairs.append((item.text, YamlValue(item.where)))
         elif item.entries and len(item.entries) == 1:

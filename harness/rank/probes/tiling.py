@@ -7,7 +7,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class WrongElements:
     index: int  # the first
     count: int
     expected: float | str
@@ -19,7 +19,7 @@ def fill(tensor: torch.Tensor, period: torch.Tensor) -> None:
         part.copy_(values)
 
 
-def compare(tensor: torch.Tensor, period: torch.Tensor, ulps: int = 0) -> Mismatch | None:
+def compare(tensor: torch.Tensor, period: torch.Tensor, ulps: int = 0) -> WrongElements | None:
     """Where `tensor` is more than `ulps` representable values away from the repeated `period`."""
     tensor, period = _comparable(tensor), _comparable(period)
     tiles = list(_tiles(tensor, period))
@@ -29,7 +29,7 @@ def compare(tensor: torch.Tensor, period: torch.Tensor, ulps: int = 0) -> Mismat
     if not wrong.any():
         return None
     index = int(wrong.view(torch.uint8).argmax())
-    return Mismatch(index, int(wrong.count_nonzero()), _plain(period[index % len(period)]), _plain(tensor[index]))
+    return WrongElements(index, int(wrong.count_nonzero()), _plain(period[index % len(period)]), _plain(tensor[index]))
 
 
 def _tiles(tensor: torch.Tensor, period: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
