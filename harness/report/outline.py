@@ -151,6 +151,8 @@ def job_summary(job: JobResult) -> str:
     faults = wording.count(len(job.faults), "injected fault") if job.faults else ""
     mapped = "the CPU standing in for CUDA" if job.environment.get("cuda_mapped_to_cpu") else ""
     backend = f"{job.backend} via {wording.listing(job.transports)}" if job.transports else job.backend
+    if backend == "nccl" and job.status == "pass" and (job.world_size or 1) > 1:
+        backend = "nccl via an unknown transport"
     return ", ".join(filter(None, [job.workload, ranks, nodes, backend, mapped, faults]))
 
 

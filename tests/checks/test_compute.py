@@ -170,6 +170,33 @@ def test_a_device_that_errs_only_in_the_script_s_own_step_is_named(run, world_si
     assert (f"aten.{operator} " in finding.message, finding.location) == (True, line_of(script(), line))
 
 
+@pytest.mark.slow
+def test_a_step_that_no_device_can_repeat_is_no_pass(run):
+    plant = """
+        from harness.checks.compute import stored_calls
+        def lost(*args): raise RuntimeError("cannot read it")
+        stored_calls.load = lost
+    """
+    ran = run({"workload": "train.py", "checks": [SMALL]}, files={"train.py": script()}, plant=plant)
+    assert ran.unverified("compute") == "nothing_repeated"
+
+
+@pytest.mark.slow
+def test_a_lone_device_with_two_results_gets_a_warning(run):
+    plant = ONE_WRONG_BIT.format(rank=0, operator="tanh", when="next(calls) % 2")
+    ran = run({"world_size": 1, "workload": "train.py", "checks": [SMALL]}, files={"train.py": script()}, plant=plant)
+    assert ran.passed("compute") and [one.code for one in ran.job.check("compute").warnings] == ["unstable_result"]
+
+
+@pytest.mark.slow
+def test_the_local_operators_of_a_sharded_update_are_repeated(run):
+    plant = ONE_WRONG_BIT.format(rank=2, operator="sqrt", when="output.dim() == 2")
+    wrap = "from torch.distributed.fsdp import fully_shard; model = fully_shard(net)"
+    scenario = {"world_size": 3, "workload": "train.py", "checks": [SMALL]}
+    finding = run(scenario, files={"train.py": script(wrap=wrap)}, plant=plant).finding("compute")
+    assert (finding.code, finding.rank, "aten.sqrt " in finding.message) == ("outvoted", 2, True)
+
+
 def test_healthy_devices_repeat_a_step_with_dropout_and_strided_inputs(train):
     net = "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Dropout(), nn.Linear(12, 3))"
     said = train([SMALL], net=net, before="x = x.T.contiguous().T").passed("compute")

@@ -116,10 +116,10 @@ def test_only_what_is_slow_again_counts():
 
 
 @pytest.mark.slow
-def test_nodes_whose_transport_is_unknown_get_a_warning(run):
+def test_nodes_whose_transport_is_unknown_do_not_pass(run):
     env = {"HARNESS_PRELOAD": "planting,fake_gpus", "FAKE_GPUS": "2", "NCCL_DEBUG_FILE": "/dev/null"}
     ran = run({"backend": "nccl", "nodes": 2, "checks": [{"links": {"size": "1MiB"}}], "env": env})
-    assert [finding.code for finding in ran.job.check("links").warnings] == ["unknown_transport"], str(ran)
+    assert ran.unverified("links") == "unknown_transport"
 
 
 @pytest.mark.slow

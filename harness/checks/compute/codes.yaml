@@ -41,3 +41,9 @@ no_cases:
     A device supports none of the chosen operations.
   remedy: >-
     Name other `operations` or `dtypes`.
+nothing_repeated:
+  kind: unverified
+  cause: >-
+    The devices could not repeat any operator of the script's first step, so nothing was compared.
+  remedy: >-
+    Read the ranks' logs. To test the devices without the script, leave it out of the job.

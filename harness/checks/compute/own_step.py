@@ -14,7 +14,7 @@ from harness.checks.compute.records import CallsStored, RecordCalls
 from harness.errors import Unverified
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
-from harness.judging.base import Runs, probe_spec, require_complete
+from harness.judging.base import READ_LOGS, Runs, probe_spec, require_complete
 from harness.judging.extra_runs import confirm
 from harness.judging.known_answers import DEVICE_HINT, TIE_HINT
 from harness.judging.ranks import group_ranks_by, minority
@@ -44,6 +44,9 @@ def judge_own_step(job: Job, runs: Runs) -> tuple[list[Finding], str]:
         compared += bool(stable)
         for finding in _of_call(reports, stable):
             findings.setdefault(finding.rank, finding)
+    if not compared:
+        message = "no device gave the same result twice for any operator of the script's first step"
+        raise Unverified("nothing_repeated", message, READ_LOGS)
     left_out = stored.left_out + stored.stored - compared
     return list(findings.values()), _coverage(run, compared, left_out)
 

@@ -16,7 +16,7 @@ from pydantic import ByteSize, Field
 from harness import wording
 from harness.checks.links import pairs
 from harness.checks.links.pairs import Pair
-from harness.checks.links.transport import sockets_beside_rdma
+from harness.checks.links.transport import require_known_transport, sockets_beside_rdma
 from harness.evidence.run import Run
 from harness.judging.base import (
     READ_LOGS,
@@ -169,6 +169,8 @@ def judge(job: Job, options: LinksOptions, runs: Runs) -> Judging:
             )
     details = _details(measured, [one.pair for one in slow])
     findings = [*sockets_beside_rdma(job, runs, run), *_slow_parts(run, measured, slow)]
+    if not any(finding.severity == "error" for finding in findings):
+        require_known_transport(runs, run)
     return concluded(findings, *_coverage(run, measured, planned), remark, **details)
 
 

@@ -6,9 +6,9 @@ sockets_beside_rdma:
     Install libibverbs and its providers, and give a container `/dev/infiniband`. If sockets are intended, set
     `NCCL_IB_DISABLE=1`.
 unknown_transport:
-  kind: warning
+  kind: unverified
   cause: >-
-    The harness could not read from NCCL's log how it connects the nodes.
+    The harness could not read from NCCL's log how it connects the ranks.
   remedy: >-
     Unset `NCCL_DEBUG_FILE` and `NCCL_DEBUG_SUBSYS`.
 wrong_value:

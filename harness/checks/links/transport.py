@@ -1,6 +1,7 @@
 """Finds NCCL ranks that fell back to sockets although their host has a fast network."""
 
 from harness import wording
+from harness.errors import Unverified
 from harness.evidence.run import Run
 from harness.judging.base import Runs, probe_spec, require_complete
 from harness.results.verdict import Finding
@@ -13,14 +14,15 @@ _HINT = (
 )
 
 
+def require_known_transport(runs: Runs, run: Run) -> None:
+    """Raises Unverified unless every NCCL rank said how it connects, since all links may be equally slow on sockets."""
+    if runs.job_env.backend == "nccl" and (unknown := [rank.rank for rank in run.ranks if not rank.transports]):
+        message = f"NCCL's log does not show which transport connects {wording.ranks(unknown)}"
+        raise Unverified("unknown_transport", message, "Unset NCCL_DEBUG_FILE and NCCL_DEBUG_SUBSYS.")
+
+
 def sockets_beside_rdma(job: Job, runs: Runs, run: Run) -> list[Finding]:
     """An active InfiniBand port makes this an error. Many plain Ethernet cards offer RoCE, so that gets a warning."""
-    if runs.job_env.backend == "nccl" and job.nodes > 1 and not any(rank.transports for rank in run.ranks):
-        message, hint = (
-            "NCCL's log did not show whether it uses sockets",
-            "Unset NCCL_DEBUG_FILE and NCCL_DEBUG_SUBSYS.",
-        )
-        return [Finding(code="unknown_transport", severity="warning", message=message, hint=hint)]
     on_sockets = [rank.rank for rank in run.ranks if _SOCKETS in rank.transports]
     variables = run.ranks[0].environment.get("variables", {})
     if not on_sockets or variables.get("NCCL_IB_DISABLE") == "1" or variables.get("NCCL_NET") == "Socket":

@@ -53,7 +53,7 @@ def judge(job: Job, options: RepeatableOptions, runs: Runs) -> Judgement:
     )
 
 
-def _with_deterministic_kernels(job: Job, runs: Runs, difference: str, change: float) -> Judgement:
+def _with_deterministic_kernels(job: Job, runs: Runs, difference: str, change: float | None) -> Judgement:
     """Returns the judgement of two more runs, for a script whose CUDA kernels may add up in any order.
 
     Most scripts use such a kernel, as in the backward pass of attention or of a convolution. If two runs with torch's
@@ -77,10 +77,9 @@ def _with_deterministic_kernels(job: Job, runs: Runs, difference: str, change: f
     if divergence := first_divergence(first, second):
         return _explain(job, runs, first, second, divergence)
     require_training(first)
-    if not change <= _MOST_ROUNDING:
-        message = (
-            f"{difference}; a gradient's norm changes by {change:.0%}, but two runs with deterministic kernels agree"
-        )
+    if change is None or change > _MOST_ROUNDING:
+        size = "no gradient shows by how much" if change is None else f"a gradient's norm changes by {change:.0%}"
+        message = f"{difference}; {size}, but two runs with deterministic kernels agree"
         return unverified(
             "determinism_off", message, "Look for a race between streams, or a GPU that errs now and then."
         )
@@ -92,15 +91,18 @@ def _with_deterministic_kernels(job: Job, runs: Runs, difference: str, change: f
     )
 
 
-def _gradient_change(first: Run, second: Run, step: int) -> float:
-    """Returns the largest relative change of a gradient's norm. A hundredth of the whole norm keeps tiny ones out."""
-    changes = [0.0]
+def _gradient_change(first: Run, second: Run, step: int) -> float | None:
+    """Returns the largest relative change of a gradient's norm, or None if no finite norms can be compared.
+
+    A hundredth of the whole norm keeps tiny ones out.
+    """
+    changes = []
     for one, other in zip(first.ranks, second.ranks, strict=True):
         if min(len(one.steps), len(other.steps)) >= step:
             ours, theirs = one.steps[step - 1][Gradients].norms, other.steps[step - 1][Gradients].norms
             if floor := math.hypot(*ours.values()) / 100:
                 changes += [abs(norm - theirs.get(name, 0)) / (norm + floor) for name, norm in ours.items()]
-    return max(changes)
+    return max(changes) if changes and all(map(math.isfinite, changes)) else None
 
 
 def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergence) -> Judgement:
