@@ -111,6 +111,17 @@ AllowHostOption = Annotated[
     list[str] | None,
     Option("--allow-host", metavar="HOST", help="Send all of the script's requests to this host. May be repeated."),
 ]
+ThoroughOption = Annotated[
+    bool,
+    Option("--thorough", help="Add slower trials: 3 ranks, a restart on fewer, kills during a save, and rare batches."),
+]
+ResumeArgsOption = Annotated[
+    str | None,
+    Option(
+        metavar="TEXT",
+        help="What makes the script resume, if the harness cannot find that out. {checkpoint} is the saved path.",
+    ),
+]
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -133,6 +144,15 @@ def _with_command(arguments: list[str]) -> list[str]:
     if first not in _commands() and os.path.isdir(first):
         raise UsageError(f"{first} is not a command; to run the scenarios in that folder, use: harness run {first}")
     return arguments
+
+
+def _with_options(overrides: list[str] | None, thorough: bool, resume_args: str | None) -> list[str]:
+    import json
+
+    of_resume = (
+        [] if resume_args is None else [f"checks.resume.resume_args={json.dumps(resume_args, ensure_ascii=False)}"]
+    )
+    return [*(overrides or ()), *["thorough=true"] * thorough, *of_resume]
 
 
 def _commands() -> set[str]:
@@ -186,6 +206,8 @@ def run(
     cuda_on_cpu: CudaOnCpuOption = None,
     duration: DurationOption = None,
     watch: WatchOption = False,
+    thorough: ThoroughOption = False,
+    resume_args: ResumeArgsOption = None,
 ) -> None:
     """Run the checks that scenario files list.
 
@@ -206,7 +228,7 @@ def run(
         return load_jobs(
             scenarios,
             CHECKS,
-            overrides=overrides or (),
+            overrides=_with_options(overrides, thorough, resume_args),
             flags={"cuda_on_cpu": cuda_on_cpu.value if cuda_on_cpu else None, "duration": duration},
             only=jobs or (),
             checks=check_names(checks),
@@ -263,6 +285,8 @@ def check(
     cuda_on_cpu: CudaOnCpuOption = None,
     duration: DurationOption = None,
     watch: WatchOption = False,
+    thorough: ThoroughOption = False,
+    resume_args: ResumeArgsOption = None,
     is_module: Annotated[bool, Option("-m", "--module", help="SCRIPT names a module, as with python -m.")] = False,
 ) -> None:
     """Check a training script, without a scenario file.
@@ -291,7 +315,7 @@ def check(
             steps=steps,
             global_batch=global_batch,
             timeout=timeout,
-            overrides=overrides or (),
+            overrides=_with_options(overrides, thorough, resume_args),
             only=jobs or (),
             strict=strict,
             accept=accept or (),

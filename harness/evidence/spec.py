@@ -52,6 +52,7 @@ class Training(Record):
     shareable_imports: int | None = None  # the fork servers may run at most this many of its first imports
     written_paths: list[str] = []  # where an earlier try wrote, and had no overlay
     without_overlay: bool = False
+    is_sealed: bool = False  # nothing is allowed out, since the script is made to save or end before its time
     instruments: ByKind = {}
 
     def with_instruments(self, *instruments: Instrument) -> "Training":

@@ -7,8 +7,9 @@ from typing import Any
 from harness import wording
 from harness.errors import Unverified
 from harness.evidence.record import NotRecorded
-from harness.judging import reruns, short_run
+from harness.judging import reruns, short_run, thorough, whole_run
 from harness.judging.base import Definition, Judgement, Runs, require_complete, unverified_from
+from harness.judging.variants import Variant
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 
@@ -30,14 +31,23 @@ def _judgements(check: Definition[Any], job: Job, runs: Runs) -> Iterator[Judgem
     yield from _of_one_run(check, job, runs)
     try:
         if "short epochs" in check.also_judges and (short := short_run.choose(job, runs)):
-            shortened = short.plan.runs(job, runs)
-            for judgement in _of_one_run(check, shortened.job, shortened):
-                yield _with_prefix(judgement, short.plan.prefix)
-            require_complete(short.run)
+            yield from _of_variant(check, job, runs, short.plan)
+        is_wanted = "whole run" in check.also_judges or (job.thorough and "short epochs" in check.also_judges)
+        if is_wanted and (whole := whole_run.choose(job, runs)) and whole.is_judged:
+            yield from _of_variant(check, job, runs, whole.plan)
+        for variant in thorough.variants(job, runs) if "short epochs" in check.also_judges else ():
+            yield from _of_variant(check, job, runs, variant)
         if "second run" in check.also_judges and (second := reruns.if_it_differs(job, runs)):
             yield from (_with_prefix(one, "in a second run, ") for one in _of_one_run(check, job, second))
     except Unverified as error:
         yield unverified_from(error)
+
+
+def _of_variant(check: Definition[Any], job: Job, runs: Runs, variant: Variant) -> Iterator[Judgement]:
+    varied = variant.runs(job, runs)
+    for judgement in _of_one_run(check, varied.job, varied):
+        yield _with_prefix(judgement, variant.prefix)
+    require_complete(runs.get(varied.main))
 
 
 def _of_one_run(check: Definition[Any], job: Job, runs: Runs) -> Iterator[Judgement]:

@@ -88,8 +88,9 @@ class Definition(Generic[OptionsT]):
     claim: str  # what a pass means, in a few words; `harness init` writes it beside the name
     position: int = 1000  # checks are listed, and run by default, in this order and then by name
     default_for: tuple[WorkloadKind, ...] = ()  # it runs on these when the scenario lists no checks
-    # The judge is called again with each of these in place of the main run, where the job has it.
-    also_judges: tuple[Literal["short epochs", "second run"], ...] = ()
+    # The judge is called again with each of these in place of the main run, where the job has it. With
+    # `thorough`, a check that judges the short epochs judges every variant.
+    also_judges: tuple[Literal["short epochs", "whole run", "second run"], ...] = ()
     # The runs that the judge is sure to ask for, given the finished main run. They may start early, side by side.
     next_runs: Callable[[Job, OptionsT, Runs], Iterable[RunSpec]] = field(default=lambda job, options, runs: ())
     judges_hardware: bool = False  # it measures speed or examines each device, so NCCL ranks must not share a GPU

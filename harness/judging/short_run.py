@@ -1,22 +1,22 @@
 """One more run, with short datasets, for scripts whose first epoch outlasts the steps. Most checks judge it too."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from harness import wording
-from harness.evidence.instruments import UsesScratch
 from harness.evidence.run import Run
-from harness.evidence.spec import JobEnv, RunSpec, Training
+from harness.evidence.spec import RunSpec
+from harness.instruments.counters import LoopFiles, RecordCounters
 from harness.instruments.gradients import Gradients
-from harness.instruments.phases import Phases, RecordPhases
+from harness.instruments.phases import Phases
 from harness.instruments.short_datasets import ShortenDatasets
 from harness.judging.base import Runs
 from harness.judging.blame import blame
 from harness.judging.extra_runs import explain
 from harness.judging.ranks import data_ranks
 from harness.judging.training import training_program
+from harness.judging.variants import Variant
 from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
 
@@ -28,70 +28,8 @@ _MOST_STEPS = 1000  # of a run with longer epochs
 
 
 @dataclass(frozen=True)
-class Plan:
-    name: str
-    shortening: ShortenDatasets | None  # None for the script's own epochs
-    steps: int
-
-    @property
-    def prefix(self) -> str:
-        """Of a finding's message, since its steps are those of that run."""
-        return "with shortened datasets, " if self.shortening else "in a run of whole epochs, "
-
-    def runs(self, job: Job, runs: Runs) -> "ShortenedRuns":
-        return ShortenedRuns(self, job, runs)
-
-
-class ShortenedRuns:
-    """Stands in for a job's runs, so that a check judges the short epochs with the code that judges the main run.
-
-    Its `main` is the short run, and every further run of the script that a check asks for is shortened alike.
-    """
-
-    def __init__(self, plan: Plan, job: Job, runs: Runs) -> None:
-        self._plan, self._runs = plan, runs
-        self.job = replace(job, workload=replace(job.workload, steps=plan.steps))
-        kept = (one for one in runs.main.recorders if one.in_short_epochs)
-        program = training_program(self.job, runs.job_env).with_instruments(*kept)
-        self.main = self._shortened(RunSpec(name=plan.name, world_size=job.world_size, program=program))
-
-    @property
-    def job_env(self) -> JobEnv:
-        return self._runs.job_env
-
-    @property
-    def shares_files(self) -> bool:
-        return self._runs.shares_files
-
-    @property
-    def so_far(self) -> Sequence[Run]:
-        return self._runs.so_far
-
-    def get(self, spec: RunSpec) -> Run:
-        return self._runs.get(self._shortened(spec))
-
-    def share(self, folder: str, with_all: bool) -> None:
-        self._runs.share(self._own(folder), with_all)
-
-    def _shortened(self, spec: RunSpec) -> RunSpec:
-        if not isinstance(program := spec.program, Training):
-            return spec
-        instruments = {
-            name: one.model_copy(update={"folder": self._own(one.folder)}) if isinstance(one, UsesScratch) else one
-            for name, one in program.instruments.items()
-        }
-        program = program.model_copy(update={"instruments": instruments})
-        program = program.with_instruments(RecordPhases(), *filter(None, [self._plan.shortening]))
-        return spec.model_copy(update={"name": self._own(spec.name), "program": program, "counts_for_liveness": False})
-
-    def _own(self, name: str) -> str:
-        """A name for a run or a scratch folder that the main run does not use."""
-        return name if name.endswith(self._plan.name) else f"{name}, {self._plan.name}"
-
-
-@dataclass(frozen=True)
 class ShortRun:
-    plan: Plan
+    plan: Variant
     run: Run
     may_be_harmless: bool = False  # it crashed, and no run could show whether the script's own epochs do
 
@@ -106,10 +44,10 @@ def choose(job: Job, runs: Runs) -> ShortRun | None:
     main = runs.get(runs.main)
     if not (first := plan(job, main)):
         return None
-    found = ShortRun(first, _get(first, job, runs))
-    if found.run.complete and _has_nan(found.run) and not _has_nan(main):
+    found = ShortRun(first, first.get(job, runs))
+    if found.run.complete and has_nan(found.run) and not has_nan(main):
         longer = plan(job, main, _STRETCHES[0])
-        found = ShortRun(longer, _get(longer, job, runs)) if longer else found
+        found = ShortRun(longer, longer.get(job, runs)) if longer else found
     if not _may_follow_from_shortening(found.run):
         return found
     crashed = found
@@ -117,9 +55,9 @@ def choose(job: Job, runs: Runs) -> ShortRun | None:
         longer = plan(job, main, stretch, epochs=max(2, _reached(found.run, "epochs")))
         if longer is None or longer.steps > _MOST_STEPS:
             break
-        found = ShortRun(longer, _get(longer, job, runs))
+        found = ShortRun(longer, longer.get(job, runs))
         if not (longer.shortening and _may_follow_from_shortening(found.run)):
-            is_cut_short = found.run.complete and _is_stopped(found.run) and _steps(found.run) < longer.steps
+            is_cut_short = found.run.complete and is_stopped(found.run) and _steps(found.run) < longer.steps
             return replace(crashed, may_be_harmless=True) if is_cut_short else found
         if stretch > job.world_size > 1 and _only_the_ranks_crash(job, runs, crashed, found.run):
             return crashed
@@ -128,7 +66,7 @@ def choose(job: Job, runs: Runs) -> ShortRun | None:
     return replace(found, may_be_harmless=True)
 
 
-def plan(job: Job, main: Run, stretch: int = 1, epochs: int = 2) -> Plan | None:
+def plan(job: Job, main: Run, stretch: int = 1, epochs: int = 2) -> Variant | None:
     """Returns the plan for a run with short datasets, or None if the main run has shown all that such a run would.
 
     One is needed if the script was stopped before its second epoch, or if the ranks' loaders differ in length. An epoch
@@ -137,7 +75,7 @@ def plan(job: Job, main: Run, stretch: int = 1, epochs: int = 2) -> Plan | None:
     """
     is_wanted = job.is_script and not job.faults and getattr(job.checks[ALWAYS], "short_epochs", True)
     has_phases = all(rank.steps and rank.has(Phases) for rank in main.ranks)
-    if not (is_wanted and _is_stopped(main) and main.complete and has_phases):
+    if not (is_wanted and is_stopped(main) and main.complete and has_phases):
         return None
     seen = [rank[Phases] for rank in main.ranks]
     loaders = [phases.training for phases in seen if phases.training]
@@ -153,7 +91,8 @@ def plan(job: Job, main: Run, stretch: int = 1, epochs: int = 2) -> Plan | None:
     steps = stretch * max(_STEPS_IN_EPOCH, math.ceil(_FEWEST_SAMPLES / global_batch))
     least = _STEPS_IF_UNEVEN if is_uneven else 0
     if stretch > 1 and lengths and (whole := math.ceil(max(lengths) / accumulated)) <= 2 * steps:
-        return Plan("whole epochs", None, max(least, (epochs * (whole + 1) + 1) * optimizers))
+        steps = max(least, (epochs * (whole + 1) + 1) * optimizers)
+        return Variant("whole epochs", "in a run of whole epochs, ", steps, recorders=counter_recorders(main))
     shortening = ShortenDatasets(
         amounts={},
         training_size=min((loader.size for loader in loaders if loader.size and not loader.is_stream), default=None),
@@ -172,7 +111,14 @@ def plan(job: Job, main: Run, stretch: int = 1, epochs: int = 2) -> Plan | None:
     is_split = bool(lengths and loaders[0].size and lengths[0] * (loaders[0].batch_size or 1) > 0.75 * loaders[0].size)
     in_epoch = (steps + 1) * optimizers * (len(data_ranks(main)) if is_split else 1)
     name = "short epochs" if stretch == 1 else f"epochs of {steps} steps"
-    return Plan(name, shortening, max(least, epochs * in_epoch + optimizers))
+    steps = max(least, epochs * in_epoch + optimizers)
+    return Variant(name, "with shortened datasets, ", steps, shortening, recorders=counter_recorders(main))
+
+
+def counter_recorders(main: Run) -> tuple[RecordCounters, ...]:
+    """Returns the recorder of the counters in the training loop that the main run has found, if it looked for one."""
+    files = {path for rank in main.ranks if rank.has(LoopFiles) for path in rank[LoopFiles].paths}
+    return (RecordCounters(files=sorted(files)),) if files else ()
 
 
 def reached(run: Run) -> str:
@@ -180,10 +126,6 @@ def reached(run: Run) -> str:
     counts = {"epoch end": "epoch_ends", "evaluation": "evaluations", "save": "saves"}
     most = {noun: _reached(run, field) for noun, field in counts.items()}
     return wording.listing(wording.count(number, noun) if number else f"no {noun}" for noun, number in most.items())
-
-
-def _get(planned: Plan, job: Job, runs: Runs) -> Run:
-    return runs.get(planned.runs(job, runs).main)
 
 
 def _may_follow_from_shortening(run: Run) -> bool:
@@ -222,10 +164,10 @@ def _steps(run: Run) -> int:
     return max(len(rank.steps) for rank in run.ranks)
 
 
-def _is_stopped(run: Run) -> bool:
+def is_stopped(run: Run) -> bool:
     return any(rank.ended and rank.ended.how == "stopped" for rank in run.ranks)
 
 
-def _has_nan(run: Run) -> bool:
+def has_nan(run: Run) -> bool:
     steps = (step for rank in run.ranks for step in rank.steps)
     return any(step[Gradients].nonfinite or not math.isfinite(step.loss or 0) for step in steps)

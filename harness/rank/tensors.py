@@ -56,6 +56,12 @@ def dense(tensor: Tensor) -> Tensor:
     return part if part.layout == torch.strided else part.to_dense()
 
 
+def spread_sample(tensor: Tensor, count: int = 64) -> Tensor:
+    """Returns a copy of a few evenly spread elements of this rank's part."""
+    flat = dense(tensor).reshape(-1)
+    return flat[:: max(1, len(flat) // count) | 1][:count].clone()
+
+
 def raw(tensor: Tensor) -> NDArray[np.uint8]:
     """The bytes, without a copy where the tensor is contiguous and on the CPU."""
     part = dense(tensor)

@@ -107,7 +107,9 @@ class JobRuns:
                     self._logs.secrets.add(rank.secrets)
                 return Attempt(start, self._logged(spec, early.replay_output), in_parallel=True)
             self._parallel.wait_until_idle()
-            supervisor = partial(Supervisor, self._node_group, spec, self.job_env, on_event=self._on_event)
+            is_sealed = isinstance(spec.program, Training) and spec.program.is_sealed
+            job_env = self.job_env.model_copy(update={"allow_write": [], "allow_host": []} if is_sealed else {})
+            supervisor = partial(Supervisor, self._node_group, spec, job_env, on_event=self._on_event)
             return Attempt(start, self._logged(spec, lambda log: supervisor(log).run()))
         except OSError as error:
             raise HarnessError(f"cannot run {wording.count(spec.world_size, 'rank')}: {error}") from error

@@ -92,6 +92,7 @@ class Job:
     expect: Expectation | None = None
     allow_unverified: bool = False
     strict: bool = False
+    thorough: bool = False
     accept: tuple[tuple[str, str], ...] = ()  # a check, and the code of a finding or a reason
     allow_write: tuple[Path, ...] = ()  # absolute
     allow_host: tuple[str, ...] = ()

@@ -96,6 +96,7 @@ class JobBuilder:
             expect=Expectation(scenario.expect.fail, scenario.expect.rank) if scenario.expect else None,
             allow_unverified=scenario.allow_unverified,
             strict=scenario.strict,
+            thorough=scenario.thorough,
             start=scenario.start,
             cuda_on_cpu=scenario.cuda_on_cpu,
         )

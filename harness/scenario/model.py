@@ -136,6 +136,10 @@ class Scenario(MatrixAxes):
     expect: WrittenExpectation | None = Field(None, description="The job passes only if this check fails.")
     allow_unverified: bool = Field(False, description="Exit with 0 even if something could not be verified.")
     strict: bool = Field(False, description="Treat warnings as failures.")
+    thorough: bool = Field(
+        False,
+        description="Add the slower trials of a script: other world sizes, kills during a save, and rare batches.",
+    )
     accept: OneOrMany[Accepted] = Field([], description="Problems to report without failing, each as CHECK:CODE.")
     allow_write: OneOrMany[NonEmptyText] = Field([], description="Paths below which a script's writes are real.")
     allow_host: OneOrMany[NonEmptyText] = Field([], description="Hosts to which all of a script's requests are sent.")

@@ -18,6 +18,7 @@ from harness.evidence import one_process
 from harness.evidence.assignment import Assignment, View
 from harness.evidence.run import Observation
 from harness.evidence.spec import Probe, Training
+from harness.instruments.counters.importing import compile_script
 from harness.rank.context import Context
 from harness.rank.event_sender import EventSender
 from harness.rank.patching import Function
@@ -55,7 +56,7 @@ def run_as_main(assignment: Assignment, program: Training, sender: EventSender) 
     sys.argv = [path, *arguments]
     sys.path.insert(0, root + os.path.dirname(os.path.realpath(program.script)))
     shared_imports.adopt(assignment, sender)
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    exec(compile_script(path), vars(main))
 
 
 def run_as_started(work: Callable[[], None]) -> None:

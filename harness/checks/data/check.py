@@ -225,5 +225,5 @@ CHECK = Definition(
     claim="ranks train on different samples",
     position=90,
     default_for=("script",),
-    also_judges=("short epochs",),
+    also_judges=("short epochs", "whole run"),
 )

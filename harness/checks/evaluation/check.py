@@ -7,10 +7,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from harness import wording
+from harness.checks.evaluation import counts
 from harness.checks.evaluation.records import Evaluated, EvaluationVariant, RecordEvaluations, ReplayEvaluations
 from harness.evidence.instruments import Recorder
 from harness.evidence.run import Run
@@ -24,6 +25,7 @@ from harness.judging.base import (
     Runs,
     concluded,
     nothing_to_judge,
+    passed,
     skipped,
     unverified,
 )
@@ -159,7 +161,7 @@ class Mismatch:
 
 
 def recorders(job: Job, options: EvaluationOptions, job_env: JobEnv) -> list[Recorder]:
-    return [RecordPhases(), RecordEvaluations()] if job.is_script and job.world_size > 1 else []
+    return [RecordPhases(), RecordEvaluations(), *counts.RECORDERS] if job.is_script and job.world_size > 1 else []
 
 
 def next_runs(job: Job, options: EvaluationOptions, runs: Runs) -> Iterator[RunSpec]:
@@ -171,6 +173,17 @@ def judge(job: Job, options: EvaluationOptions, runs: Runs) -> Judging:
     if job.world_size == 1:
         return skipped("one_rank", "a single rank needs no comparison with one process")
     run = runs.get(runs.main)
+    of_counts, agreed = counts.judge_counts(job, runs, run)
+    if any(finding.severity == "error" for finding in of_counts):
+        yield concluded(of_counts, "")
+    judgement = yield from _judge_evaluations(job, runs, run)
+    warnings = [finding for finding in of_counts if finding.severity == "warning"]
+    if judgement.had_nothing_to_judge and (agreed or warnings) and run.complete:
+        return passed("rank 0's counts were compared with those of one process", findings=warnings)
+    return replace(judgement, findings=[*judgement.findings, *warnings])
+
+
+def _judge_evaluations(job: Job, runs: Runs, run: Run) -> Judging:
     if not (evaluations := _reported(run)):
         return _nothing_reported(job, run)
     copies = ReferenceRuns(job, runs, run, evaluations)
@@ -433,5 +446,5 @@ CHECK = Definition(
     position=130,
     next_runs=next_runs,
     default_for=("script",),
-    also_judges=("short epochs",),
+    also_judges=("short epochs", "whole run"),
 )

@@ -70,3 +70,16 @@ too_large:
     The evaluation has more than 20,000 samples, or the weights do not fit in the scratch space.
   remedy: >-
     Evaluate fewer samples, or point `TMPDIR` at a larger disk.
+overcounted:
+  kind: failure
+  cause: >-
+    A reported count of samples or tokens grows several times as fast as in one process, for the same samples.
+  remedy: >-
+    Do not multiply a total that covers all ranks by the world size, and do not reduce it again.
+counts_own_share:
+  kind: warning
+  cause: >-
+    A reported count of samples or tokens covers only rank 0's share.
+  remedy: >-
+    For the whole job's count, sum it over the ranks. If it is meant as one rank's, put `local` or `rank` into its
+    label.

@@ -60,3 +60,19 @@ class Evaluated(Kind):
     is_too_long: bool = False
     is_16_bit: bool = False
     buffers: int = 0  # a digest of them all
+
+
+class RecordCounts(Recorder):
+    listener = "in_rank.counts:CountRecorder"
+
+
+class ReportedCount(Record):
+    step: int  # the steps taken before it
+    value: float
+    location: str | None
+
+
+class ReportedCounts(Kind):
+    """The numbers of samples or tokens that a rank has printed or logged, by their labels."""
+
+    by_label: dict[str, list[ReportedCount]] = {}

@@ -1,10 +1,11 @@
-"""`files`: no two ranks write one file, or read one that is being written, with nothing to order them."""
+"""`files`: no two ranks write one file, or read one that is being written, and a checkpoint holds one step."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 
 from harness import wording
+from harness.checks.files.records import DelayBackgroundSaves, TornSave
 from harness.evidence.run import RankEvidence, Run
 from harness.instruments.file_accesses import FileAccess, RecordFiles
 from harness.judging.base import (
@@ -32,9 +33,11 @@ class FilesOptions(Options):
 
 
 def judge(job: Job, options: FilesOptions, runs: Runs) -> Judging:
+    run = runs.get(runs.main)
+    if torn := next(_torn_saves(run), None):
+        yield failed([torn])
     if job.world_size == 1:
         return skipped("one_rank", "a single rank cannot race with another for a file")
-    run = runs.get(runs.main)
     races = sorted(_races(run), key=lambda finding: finding.step or 0)
     for code in dict.fromkeys(race.code for race in races):
         yield failed([race for race in races if race.code == code][:_PATHS_SHOWN])
@@ -50,6 +53,20 @@ def judge(job: Job, options: FilesOptions, runs: Runs) -> Judging:
         hint = "Raise --steps, or give the script arguments that make it save sooner."
         return nothing_to_judge(job, "no_files", "no rank wrote a file in the steps that ran", hint)
     return skipped("no_files", "no rank wrote a file")
+
+
+def _torn_saves(run: Run) -> Iterator[Finding]:
+    for rank in run.ranks:
+        for save in rank.all(TornSave):
+            yield Finding(
+                code="saved_while_training",
+                message=f"after step {save.step}, a background thread of rank {rank.rank} saves tensors that training "
+                f"goes on changing: {save.changed} of {save.tensors} changed during the save",
+                rank=rank.rank,
+                step=save.step,
+                location=save.location,
+                hint="Such a checkpoint mixes several steps. Copy the tensors before you hand them to the thread.",
+            )
 
 
 def _races(run: Run) -> Iterator[Finding]:
@@ -135,9 +152,9 @@ CHECK = Definition(
     "files",
     FilesOptions,
     judge,
-    records(RecordFiles()),
+    records(RecordFiles(), DelayBackgroundSaves()),
     claim="no two ranks race for one file",
     position=140,
     default_for=("script",),
-    also_judges=("short epochs",),
+    also_judges=("short epochs", "whole run"),
 )

@@ -16,3 +16,9 @@ no_files:
     No rank wrote a file in the steps that ran. If the script ran to its end, the check is always skipped.
   remedy: >-
     Raise `--steps`, or give the script arguments that make it save sooner.
+saved_while_training:
+  kind: failure
+  cause: >-
+    A background thread saves the tensors that training is changing, so a checkpoint mixes several steps.
+  remedy: >-
+    Copy the tensors before you hand them to the thread, or wait for it before the next optimizer step.

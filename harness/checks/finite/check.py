@@ -4,15 +4,15 @@ import math
 from itertools import takewhile
 
 from harness import wording
-from harness.checks.finite.records import LocalGradients, RecordLocalGradients
+from harness.checks.finite.records import LocalGradients, PoisonEmptied, RecordEmptied, RecordLocalGradients, StillEmpty
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
 from harness.evidence.training import Step
 from harness.instruments.faults import InjectFaults
 from harness.instruments.gradients import Gradients
 from harness.instruments.weights import Weights
-from harness.judging.base import Definition, Judging, Runs, failed, passed
-from harness.judging.extra_runs import explain
+from harness.judging.base import Definition, Judging, Runs, failed, passed, records
+from harness.judging.extra_runs import confirm, explain
 from harness.judging.operators import with_nonfinite_operator
 from harness.judging.training import get_training_run, require_training, training_program
 from harness.results.verdict import Finding
@@ -29,6 +29,8 @@ class FiniteOptions(Options):
 
 def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judging:
     run = runs.get(runs.main)
+    if finding := _never_initialised(job, runs, run):
+        yield failed([finding])
     for number in _first_nonfinite_steps(run):
         yield failed([with_nonfinite_operator(job, runs, _finding(job, runs, run, number))])
     if finding := _stopped_training(run):
@@ -42,6 +44,40 @@ def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judging:
         f"The check covered {wording.count(tensors, 'tensor')}.",
         f"GradScaler skipped {wording.count(skipped, 'more step')}." if skipped else "",
         metrics={"steps": steps, "tensors": tensors, "skipped_steps": skipped},
+    )
+
+
+def _never_initialised(job: Job, runs: Runs, run: Run) -> Finding | None:
+    """Returns a finding if the first step computes with memory from `to_empty` that nothing has filled.
+
+    A tensor may be unchanged because it was set to the zeros that it held already, or because nothing uses it. So an
+    extra run fills them all with NaN, and the finding stands only if some stay so and the step is no longer finite.
+    """
+    if not any(rank.all(StillEmpty) and rank.steps for rank in run.ranks):
+        return None
+    program = training_program(job, runs.job_env, steps=1).with_instruments(RecordEmptied(), PoisonEmptied())
+    spec = RunSpec(name="NaN from to_empty", world_size=job.world_size, program=program, counts_for_liveness=False)
+
+    def has_nan(poisoned: Run) -> bool:
+        in_steps = (step[Gradients].nonfinite for rank in poisoned.ranks for step in rank.steps)
+        return any(in_steps) or any(rank.overview.nonfinite_losses for rank in poisoned.ranks)
+
+    poisoned = confirm(
+        runs, spec, "whether the memory from to_empty is filled", lambda one: one.complete or has_nan(one)
+    )
+    ranks = [rank for rank in poisoned.ranks if rank.all(StillEmpty)]
+    if not (ranks and has_nan(poisoned)):
+        return None
+    empty = ranks[0].all(StillEmpty)[0]
+    return Finding(
+        code="never_initialised",
+        message=f"step 1 computes with whatever memory to_empty gave, since nothing initialises "
+        f"{wording.listing(empty.names)}",
+        ranks=[rank.rank for rank in ranks],
+        step=1,
+        tensor=empty.names[0],
+        location=empty.location,
+        hint="Fill every parameter and buffer after to_empty. A state_dict lacks the buffers that are not persistent.",
     )
 
 
@@ -167,9 +203,10 @@ CHECK = Definition(
     "finite",
     FiniteOptions,
     judge,
+    records(RecordEmptied()),
     claim="no NaN or infinity reaches a parameter",
     position=100,
     default_for=("script",),
-    also_judges=("short epochs", "second run"),
+    also_judges=("short epochs", "whole run", "second run"),
     amounts=("steps",),
 )

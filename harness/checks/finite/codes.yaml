@@ -21,3 +21,10 @@ never_finite_again:
     gradients hide it.
   remedy: >-
     Look at that step's samples and learning rate, and for code that replaces NaN in the gradients.
+never_initialised:
+  kind: failure
+  cause: >-
+    The first step computes with memory from `to_empty` that nothing has filled.
+  remedy: >-
+    Fill every parameter and buffer after `to_empty`. Loading a `state_dict` leaves out the buffers that are not
+    persistent.

@@ -10,11 +10,12 @@ from harness.errors import Unverified
 from harness.evidence.instruments import Recorder
 from harness.evidence.run import Run
 from harness.evidence.spec import JobEnv, RunSpec, Training
+from harness.instruments.counters import RecordLoopFiles
 from harness.instruments.gradients import Gradients
 from harness.instruments.layout import Layout
 from harness.instruments.phases import Phases, RecordPhases
 from harness.instruments.weights import Weights
-from harness.judging import short_run
+from harness.judging import short_run, thorough, whole_run
 from harness.judging.base import Definition, Judgement, Judging, Runs, failed, passed, skipped, unverified
 from harness.judging.blame import blame, doing, failure
 from harness.judging.extra_runs import explain
@@ -27,10 +28,13 @@ from harness.scenario.options import Options
 
 class LivenessOptions(Options):
     short_epochs: bool = Field(True, description="Run once more with short datasets if no epoch ended in the steps.")
+    whole_run: bool = Field(True, description="Run once more, skipping ahead to the script's intervals and its end.")
 
 
 def recorders(job: Job, options: LivenessOptions, job_env: JobEnv) -> list[Recorder]:
-    return [RecordPhases()] if job.is_script else []
+    if not job.is_script:
+        return []
+    return [RecordPhases(), RecordLoopFiles()] if options.whole_run and not job.faults else [RecordPhases()]
 
 
 def next_runs(job: Job, options: LivenessOptions, runs: Runs) -> Iterator[RunSpec]:
@@ -63,7 +67,6 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judging:
     if stopped and job.is_script:
         headline = f"{ranks} ran until the harness stopped them at step {max(stopped)}"
         headline = headline if job.world_size > 1 else f"1 rank ran until the harness stopped it at step {max(stopped)}"
-        more.append(f"What the script does after step {max(stopped)} was not checked. Raise --steps to see more.")
     if job.is_script and (main := next((run for run in counted if run.spec.name == MAIN), None)):
         if not (short := short_run.choose(job, runs)):
             more.append(f"The ranks reached {short_run.reached(main)}.")
@@ -76,6 +79,24 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judging:
             counted.append(short.run)
         else:
             yield _broken(runs, short.run, short.plan.prefix)
+        if whole := whole_run.choose(job, runs):
+            if whole.run and whole.may_be_harmless:
+                return _crash_after_skipping(whole.run, whole.plan.prefix)
+            if whole.run and not whole.run.complete:
+                yield _broken(runs, whole.run, whole.plan.prefix)
+            elif whole.run and not short_run.is_stopped(whole.run):
+                headline = f"{ranks} reached the script's intervals and its end"
+            counted += filter(None, [whole.run])
+            more += whole_run.coverage(whole)
+        elif stopped and not (short and not short_run.is_stopped(short.run)):
+            more.append(f"What the script does after step {max(stopped)} was not checked. Raise --steps to see more.")
+        for trial in thorough.trials(job, runs):
+            if isinstance(trial, str):
+                more.append(trial)
+            elif (run := trial.get(job, runs)).complete:
+                more.append(wording.sentence(f"{trial.prefix}no rank crashed or hung"))
+            else:
+                yield _broken(runs, run, trial.prefix)
     _require_no_failure_in_parallel(runs)
     return passed(headline, *more, metrics={"runs": len(counted)}, findings=_dead_threads(counted))
 
@@ -192,6 +213,20 @@ def _crash_of_unknown_cause(main: Run, short: short_run.ShortRun) -> Judgement:
     judgement = unverified("short_epochs_failed", message, hint)
     if crash:
         judgement.findings = [crash.model_copy(update={"code": judgement.reason, "message": message, "hint": hint})]
+    return judgement
+
+
+def _crash_after_skipping(run: Run, prefix: str) -> Judgement:
+    crash = blame(run, name_the_run=False)[0]
+    hint = (
+        "The script's real steps are too many to tell whether only skipping ahead causes that.\n"
+        "If you know that it does, add --set checks.liveness.whole_run=false. To find out, give the script shorter "
+        "intervals and fewer steps."
+    )
+    judgement = unverified("whole_run_failed", prefix + crash.message, hint)
+    judgement.findings = [
+        crash.model_copy(update={"code": judgement.reason, "message": judgement.message, "hint": hint})
+    ]
     return judgement
 
 

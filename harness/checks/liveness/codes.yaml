@@ -94,3 +94,11 @@ no_runs:
     No other check started a rank.
   remedy: >-
     Add a check that applies to this job.
+whole_run_failed:
+  kind: unverified
+  cause: >-
+    The script crashed when the harness skipped ahead to its intervals or its end, and the real steps are too many to
+    tell whether only the skipping causes that.
+  remedy: >-
+    Give the script shorter intervals and fewer steps, so that it gets there by itself. If you know that the skipping is
+    the cause, set `checks.liveness.whole_run` to false.

@@ -215,5 +215,5 @@ CHECK = Definition(
     claim="ranks, loader workers and epochs draw different numbers",
     position=120,
     default_for=("script",),
-    also_judges=("short epochs",),
+    also_judges=("short epochs", "whole run"),
 )

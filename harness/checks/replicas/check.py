@@ -396,7 +396,7 @@ CHECK = Definition(
     claim="replicas hold the same parameters after every step",
     position=60,
     default_for=("script", "built_in"),
-    also_judges=("short epochs", "second run"),
+    also_judges=("short epochs", "whole run", "second run"),
     amounts=("steps",),
     chart=ChartSpec(kind="flags", title="Where the ranks' weights differ", labels={"differs": "differs"}),
 )

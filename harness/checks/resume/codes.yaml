@@ -71,3 +71,52 @@ not_repeatable:
     The run that stops half way differs from the uninterrupted run before it stops.
   remedy: >-
     Make `repeatable` pass first.
+restart_failed:
+  kind: failure
+  cause: >-
+    The restarted script crashes or hangs after it has read its own checkpoint.
+  remedy: >-
+    Read the error in the message, and make the loading match the saving.
+other_world_size:
+  kind: failure
+  cause: >-
+    A restart on fewer ranks loses state that a restart on the same number keeps.
+  remedy: >-
+    Save what does not depend on the number of ranks: whole tensors, and a count of samples in place of one of
+    batches.
+torn_checkpoint:
+  kind: failure
+  cause: >-
+    After a kill during a save, the script does not come up from a whole checkpoint, old or new.
+  remedy: >-
+    Write to another name, rename it with `os.replace` once it is whole, and only then remove the old checkpoint.
+not_restored:
+  kind: warning
+  cause: >-
+    A restart does not bring back some state that the script never saved, or does not restore exactly.
+  remedy: >-
+    Save and load what the message lists, if a restarted run must go on just as the first would have.
+fixed_to_world_size:
+  kind: warning
+  cause: >-
+    The script does not resume on fewer ranks.
+  remedy: >-
+    To change the number of ranks later, save whole tensors, or use `torch.distributed.checkpoint`.
+not_resumed:
+  kind: unverified
+  cause: >-
+    With the arguments that were tried, the script did not read its checkpoint and train on.
+  remedy: >-
+    Say how it resumes, as in `--resume-args='--resume {checkpoint}'`.
+no_save:
+  kind: skipped
+  cause: >-
+    The script saved no checkpoint that training went on from.
+  remedy: >-
+    If it can, give it the arguments that make it save.
+no_way_to_resume:
+  kind: skipped
+  cause: >-
+    The script saves, but the harness found no way to make it resume.
+  remedy: >-
+    If it has one, say so, as in `--resume-args='--resume {checkpoint}'`.

@@ -6,9 +6,20 @@ One process makes these mistakes too, so `parity` cannot see them.
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 
 from harness import wording
-from harness.checks.updates.records import LossWeights, PoisonBackward, RecordUpdates, Updates
+from harness.checks.updates import around_steps
+from harness.checks.updates.records import (
+    LossWeights,
+    PoisonBackward,
+    RecordPauses,
+    RecordRecomputation,
+    RecordSchedule,
+    RecordStaleWeights,
+    RecordUpdates,
+    Updates,
+)
 from harness.errors import Unverified
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
@@ -35,7 +46,7 @@ class UpdatesOptions(Options):
 
 def judge(job: Job, options: UpdatesOptions, runs: Runs) -> Judging:
     run = runs.get(runs.main)
-    findings = [*_plateau_on_own_metric(run)]
+    findings = [*_plateau_on_own_metric(run), *islice(around_steps.changed_by_work(runs, run), 1)]
     for find in _OF_ONE_RANK:
         findings += _on_ranks([(rank.rank, next(find(rank), None)) for rank in run.ranks if rank.steps])
     if any(finding.severity == "error" for finding in findings):
@@ -46,6 +57,7 @@ def judge(job: Job, options: UpdatesOptions, runs: Runs) -> Judging:
             require_training(get_training_run(runs, runs.main))
         except Unverified as error:
             return nothing_to_judge(job, error.reason, error.message, error.hint)
+    findings += around_steps.schedule_ends_early(job, runs, run)
     steps = max(len(rank.steps) for rank in run.ranks)
     passes = wording.count(sum(step.backward_passes for step in run.ranks[0].steps), "backward pass", "backward passes")
     message = f"the gradients of {passes} were applied"
@@ -307,15 +319,16 @@ def _should_move(steps: list[Step], name: str) -> bool:
 _OF_ONE_RANK = (
     *(_in_no_optimizer, _never_cleared, _clipped_while_scaled),
     *(_unequal_micro_batches, _rounded_away, _left_in_eval_mode),
+    *(around_steps.stale_weights, around_steps.recomputed_differently, around_steps.evaluated_in_training_mode),
 )
 
 CHECK = Definition(
     "updates",
     UpdatesOptions,
     judge,
-    records(RecordUpdates()),
+    records(RecordUpdates(), RecordPauses(), RecordStaleWeights(), RecordRecomputation(), RecordSchedule()),
     claim="every gradient reaches a weight, at its right scale",
     position=110,
     default_for=("script",),
-    also_judges=("short epochs", "second run"),
+    also_judges=("short epochs", "whole run", "second run"),
 )

@@ -51,3 +51,34 @@ updates_rounded_away:
     Some 16-bit weights never change, because their updates are too small.
   remedy: >-
     Keep the weights in float32 and use autocast, or use an optimizer with master weights.
+weights_left_changed:
+  kind: failure
+  cause: >-
+    The weights are changed for an evaluation or a save, and training goes on from the changed ones.
+  remedy: >-
+    Copy the trained weights before you swap in a moving average or cast the model, and put them back afterwards.
+stale_weights:
+  kind: failure
+  cause: >-
+    A forward pass under `fully_shard` uses weights that were gathered before the shards last changed.
+  remedy: >-
+    Call `reshard()` on the outermost module after a forward pass that no backward pass follows.
+recomputed_differently:
+  kind: failure
+  cause: >-
+    Under activation checkpointing, a module gives another output when the backward pass runs it again.
+  remedy: >-
+    Checkpoint with `preserve_rng_state=True`, and keep modules that change their own state outside of it.
+evaluation_changes_buffers:
+  kind: warning
+  cause: >-
+    An evaluation runs in training mode, so its samples go into BatchNorm's statistics.
+  remedy: >-
+    Call `model.eval()` before it and `model.train()` after it, unless it is meant to measure the statistics anew.
+schedule_ends_early:
+  kind: warning
+  cause: >-
+    The learning-rate schedule is used up before 60% of the run.
+  remedy: >-
+    Give the scheduler the number of times that it is stepped in the whole run. Accelerate steps a prepared scheduler
+    once for each process.

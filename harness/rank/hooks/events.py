@@ -1,6 +1,7 @@
 """What the events of a training run carry."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ class Fetch:
     batch: Any
     indices: list[int] | None
     ended: bool  # the loader had no batch left
+    advance: Callable[[], None] = lambda: None  # drops this batch for the loader's next one
 
 
 @dataclass(eq=False)

@@ -77,6 +77,9 @@ class Listener(Generic[InstrumentT]):
     def before_backward(self, roots: list[Tensor]) -> None:
         pass
 
+    def on_recompute(self, module: nn.Module) -> None:
+        """This module is called inside a backward pass of one of the first steps, as activation checkpointing does."""
+
     def after_backward(self) -> None:
         pass
 

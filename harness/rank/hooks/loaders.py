@@ -1,8 +1,9 @@
 """The epochs and batches of every DataLoader."""
 
+import functools
 import numbers
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -78,23 +79,31 @@ class LoaderHooks:
         if not (known and self._observer.is_listening):
             return original(iterator)
         fetch = Fetch(known[0], None, None, ended=False)
+        fetch.advance = functools.partial(self._advance, fetch, lambda: original(iterator), known[1])
         try:
-            with self._loading():
-                fetch.batch = original(iterator)
-        except StopIteration:
-            fetch.ended = True
-        self._announce(fetch, known[1])
+            fetch.advance()
+            self._announce(fetch)
+        finally:
+            del fetch.advance  # or the cycle would keep the batch and the loader's workers alive
         if fetch.ended:
             raise StopIteration
         return fetch.batch
 
-    def _deliver(self, fetch: Fetch, asked: deque[Any]) -> None:
+    def _advance(self, fetch: Fetch, load: Callable[[], object], asked: deque[Any]) -> None:
+        self._observer.activity += 1
+        try:
+            with self._loading():
+                fetch.batch = load()
+        except StopIteration:
+            fetch.batch, fetch.indices, fetch.ended = None, None, True
         if asked and not fetch.ended:
             index = asked.popleft()
             listed = index.tolist() if hasattr(index, "tolist") else index
             if isinstance(listed, list | tuple) and all(isinstance(one, numbers.Integral) for one in listed):
                 fetch.indices = [int(one) for one in listed]
         fetch.epoch.delivered += 1
+
+    def _deliver(self, fetch: Fetch) -> None:
         if torch.is_grad_enabled() and not self._observer.has_stepped:
             self._observer.overview.loader_length = fetch.epoch.length
         self._observer.emit("on_fetch", fetch)

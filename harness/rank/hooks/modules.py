@@ -23,6 +23,7 @@ _LOSSES = (
     *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"),
     *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss", "ctc_loss"),
 )
+_STEPS_WITH_RECOMPUTE = 2
 _BACKWARD = Patch("It sees backward passes.", "torch.autograd:backward")
 _LOSS = Patch("It sees the labels that a loss is given.", *(f"torch.nn.functional:{name}" for name in _LOSSES))
 
@@ -57,7 +58,10 @@ class ModuleHooks:
             observer.step.ddp_synced = observer.step.ddp_synced or module.require_backward_grad_sync
         if module is self._model:
             self._depth += 1
-        elif self._model is None and observer.is_listening and not in_backward():
+        elif self._model is None and in_backward():
+            if observer.step.number <= _STEPS_WITH_RECOMPUTE and not observer.boundary.inside:
+                observer.emit("on_recompute", module)
+        elif self._model is None and observer.is_listening:
             self._begin_forward(module)
 
     @uncompiled

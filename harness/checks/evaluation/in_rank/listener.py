@@ -4,13 +4,13 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from harness.checks.evaluation.in_rank.printed_output import LONGEST_LINE, PrintedOutput
+from harness.checks.evaluation.in_rank.log_files import LogFiles
+from harness.checks.evaluation.in_rank.printed_output import LONGEST_LINE, PrintedOutput, as_lines
 from harness.checks.evaluation.records import Evaluated, EvaluationPass, PrintedLine
 from harness.evidence.record import Kind
 from harness.instruments import rows
@@ -39,12 +39,12 @@ class EvaluationListener(Listener[InstrumentT]):
         self._weight_sets: dict[str, list[float]] = {}  # model -> a sample of each set that it had in this evaluation
         self._progress: set[str] = set()  # the forms of lines that were printed while a pass went on
         self._collectives = 0
+        self._log_files = LogFiles(self.observer)
         PrintedOutput(self._hear)
 
     def on_scalars_logged(self, scalars: Mapping[str, Any]) -> None:
-        for name, value in scalars.items():
-            with suppress(TypeError, ValueError, RuntimeError):  # it is text, or several numbers
-                self._keep_line(f"{name} = {float(value.detach() if isinstance(value, Tensor) else value):.6e}")
+        for line in as_lines(scalars) if self.current else ():
+            self._keep_line(line)
 
     def on_metric_named(self, name: str) -> None:
         if self.current and (location := users_location(self.observer.assignment.locator)):
@@ -75,6 +75,8 @@ class EvaluationListener(Listener[InstrumentT]):
                 one.batches.append(fetch.indices)
 
     def before_evaluation_forward(self, evaluation: Evaluation, model: nn.Module, call: Call) -> None:
+        if evaluation not in self._passes and (self.current or not self._is_evaluating):
+            self._read_log_files()
         self.begin_evaluation()
         if not (current := self.current):
             return
@@ -92,6 +94,7 @@ class EvaluationListener(Listener[InstrumentT]):
         self._notice_weights(current, model)
 
     def after_evaluations(self) -> None:
+        self._read_log_files()
         current, self.current, self._is_evaluating = self.current, None, False
         if current:
             current.passes = [one for evaluation, one in self._passes.items() if not evaluation.was_training]
@@ -139,7 +142,11 @@ class EvaluationListener(Listener[InstrumentT]):
         if self.observer.is_listening:
             self._keep_line(text)
 
-    def _keep_line(self, text: str) -> None:
+    def _read_log_files(self) -> None:
+        for line, location in self._log_files.new_lines():
+            self._keep_line(line, location)
+
+    def _keep_line(self, text: str, location: str | None = None) -> None:
         if not (self.current and self._passes and re.search(r"\d", text)):
             return
         lines = next(reversed(self._passes.values())).lines
@@ -147,7 +154,7 @@ class EvaluationListener(Listener[InstrumentT]):
         if not is_progress and len(lines) < _MOST_LINES and len(text) <= LONGEST_LINE:
             collectives, location = (
                 self.observer.groups.collectives() - self._collectives,
-                users_location(self.observer.assignment.locator),
+                location or users_location(self.observer.assignment.locator),
             )
             lines.append(PrintedLine(text=text, collectives=collectives, location=location))
 

@@ -1,18 +1,31 @@
-"""Hears each line that a script prints or logs."""
+"""Hears each line that a script prints or logs, and the text that it gives a progress bar."""
 
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
+
+from torch import Tensor
 
 from harness.rank.patching import Function, Patch
 
 LONGEST_LINE = 4000
+BAR = "progress bar: "
 _WHY = "It hears printed metrics."
 _STREAMS = Patch(_WHY, "sys:stdout.write", "sys:stderr.write")
 _LOGGING = Patch(_WHY, "logging:Logger.callHandlers")
+_POSTFIX = Patch(_WHY, "tqdm.std:tqdm.set_postfix")
+_BAR_TEXT = Patch(_WHY, "tqdm.std:tqdm.set_postfix_str,set_description,set_description_str")
+
+
+def as_lines(scalars: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a line for each number that a logger, a tracker or a progress bar was given."""
+    for name, value in scalars.items():
+        with suppress(TypeError, ValueError, RuntimeError):  # it is other text, or several numbers
+            number = float(value.detach() if isinstance(value, Tensor) else value)
+            yield f"{name} = {value.strip() if isinstance(value, str) else f'{number:.6e}'}"
 
 
 class PrintedOutput:
@@ -22,6 +35,18 @@ class PrintedOutput:
         self._logging = threading.local()
         _STREAMS.wrap(self._write)
         _LOGGING.wrap(self._log)
+        _POSTFIX.wrap(self._set_postfix)
+        _BAR_TEXT.wrap(self._set_text)
+
+    def _set_postfix(self, set_postfix: Function, bar: Any, /, *args: Any, **kwargs: Any) -> None:
+        set_postfix(bar, *args, **kwargs)
+        if not bar.disable:
+            self._hear(f"{BAR}{bar.postfix}")
+
+    def _set_text(self, set_text: Function, bar: Any, /, *args: Any, **kwargs: Any) -> None:
+        set_text(bar, *args, **kwargs)
+        if not bar.disable:
+            self._hear(f"{BAR}{next(iter([*args, *kwargs.values()]), '')}")
 
     def _write(self, write: Function, text: str) -> Any:
         written = write(text)

@@ -1,0 +1,1 @@
+"""The listeners of `resume`."""

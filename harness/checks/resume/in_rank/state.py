@@ -1,0 +1,105 @@
+"""What a checkpoint has to restore, before each step."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+from torch.optim import Optimizer
+
+from harness import torch_compat
+from harness.checks.resume.records import KeepBucketOrder, LastWeights, RecordState, State
+from harness.evidence.record import Kind
+from harness.rank import tensors
+from harness.rank.hooks.listener import Listener
+from harness.rank.patching import Function, Patch
+
+_SCALED_STEP = Patch("It reads the loss scale.", "torch.amp:GradScaler.step")
+_SCHEDULERS = Patch("It finds the schedulers.", "torch.optim.lr_scheduler:LRScheduler.__init__")
+_REBUILDING = Patch(
+    "With three or more ranks it does nothing, or a restart would change the order of sums.",
+    torch_compat.rebuild_buckets,
+    changes=True,
+)
+
+
+class BucketOrderKeeper(Listener[KeepBucketOrder]):
+    """DDP reorders its buckets after a process's first step. With over two ranks that changes how sums round."""
+
+    needs = (torch_compat.rebuild_buckets,)
+
+    def install(self) -> None:
+        _REBUILDING.wrap(lambda original, reducer: False)
+
+
+class StateRecorder(Listener[RecordState]):
+    def install(self) -> None:
+        self._loss_scale: float | None = None
+        self._schedulers: list[weakref.ref[Any]] = []
+        _SCALED_STEP.wrap(self._scaled_step)
+        _SCHEDULERS.wrap(self._build_scheduler)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        names = self.observer.names
+        self._record = State(
+            weights=self._weights(),
+            untrained=sorted(
+                tensors.digests({str(i): one for i, one in enumerate(names.untrained_parameters())}).values()
+            ),
+            optimizer={index: _digest(state) for index, (_, state) in enumerate(_states(optimizer)) if state},
+            loss_scale=self._loss_scale,
+            scheduler_steps=[int(one.last_epoch) for built in self._schedulers if (one := built())],
+            squares=self._squares(optimizer) if self.options.with_squares else {},
+        )
+        self._loss_scale = None
+
+    def step_records(self) -> Iterator[Kind]:
+        yield self._record
+
+    def run_records(self, is_end: bool) -> Iterator[Kind]:
+        if is_end:
+            yield LastWeights(weights=self._weights())
+
+    def _weights(self) -> dict[str, int]:
+        """These digests are the same on every device, so they can be found among those of a checkpoint."""
+        return {name: tensors.digest(one) for name, one in self.observer.names.parameters().items()}
+
+    def _scaled_step(self, step: Function, scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> Any:
+        self._loss_scale = self._loss_scale or scaler.get_scale()
+        return step(scaler, *args, **kwargs)
+
+    def _build_scheduler(self, init: Function, scheduler: object, /, *args: Any, **kwargs: Any) -> None:
+        init(scheduler, *args, **kwargs)
+        self._schedulers.append(weakref.ref(scheduler))
+
+    def _squares(self, optimizer: Optimizer) -> dict[str, tuple[float, float]]:
+        names = self.observer.names
+        return {
+            names[parameter]: (
+                _sum_of_squares(parameter),
+                sum(_sum_of_squares(one) for one in state.values() if isinstance(one, Tensor) and one.dim()),
+            )
+            for parameter, state in _states(optimizer)
+            if parameter in names
+        }
+
+
+def _states(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    state = getattr(optimizer, "optim", optimizer).state  # ZeRO keeps it in its inner optimizer
+    return ((one, state.get(one, {})) for group in optimizer.param_groups for one in group["params"])
+
+
+def _digest(state: dict[str, Any]) -> int:
+    """A count of steps may come back as a tensor where it was a number."""
+    parts = [
+        (key, tensors.digest(value) if isinstance(value, Tensor) and value.dim() else float(value))
+        for key, value in sorted(state.items())
+        if isinstance(value, Tensor | int | float)
+    ]
+    return xxhash.xxh3_64_intdigest(repr(parts).encode())
+
+
+def _sum_of_squares(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensors.dense(tensor).double())) ** 2

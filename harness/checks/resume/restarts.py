@@ -1,0 +1,172 @@
+"""Stops a script after one of its own saves, and finds out how to start it again from there."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from harness.checks.resume.records import (
+    CheckpointFiles,
+    KeepBucketOrder,
+    Loaded,
+    RecordCheckpointFiles,
+    RecordSaves,
+    RecordState,
+    ResumeOption,
+    Save,
+    SavedFile,
+    Saves,
+    WatchLoading,
+)
+from harness.evidence.instruments import Instrument
+from harness.evidence.run import RankEvidence, Run
+from harness.evidence.spec import RunSpec
+from harness.evidence.training import Step
+from harness.instruments.generators import RecordGenerators
+from harness.instruments.samples import RecordSamples
+from harness.judging import short_run, whole_run
+from harness.judging.base import Runs
+from harness.judging.training import training_program
+from harness.judging.variants import Variant
+from harness.scenario.job import Job, Script
+
+PATH = "{checkpoint}"
+_STEPS_COMPARED = 2
+_MOST_TRIES = 6
+_TEXT = (".txt", ".json", ".jsonl", ".csv", ".yaml", ".yml", ".md", ".png", ".jpg", ".wav")
+
+
+@dataclass(frozen=True)
+class Way:
+    """A way to restart the script."""
+
+    option: ResumeOption
+    path: int = 0  # which of the checkpoint's possible paths it is given
+    is_users: bool = False
+
+    @property
+    def takes_path(self) -> bool:
+        return PATH in "".join(self.option.words)
+
+
+@dataclass(frozen=True)
+class Restarter:
+    job: Job
+    runs: Runs
+    variant: Variant  # in which the script saves
+    saves: list[int]  # the steps after which it does
+    optimizers: int
+
+    def train(self, name: str, past: int, *more: Instrument) -> Run:
+        """Returns a run that goes a little past this step, and leaves its files in a view of the same name."""
+        instruments = (RecordCheckpointFiles(), RecordSaves(with_digests=True), *more)
+        return self._run(self.variant, name, name, past + _STEPS_COMPARED * self.optimizers, (), instruments)
+
+    def restart(self, saved: Run, way: Way, world_size: int | None = None) -> Run:
+        """One step more is taken than is compared, since loading a distributed checkpoint takes an empty one."""
+        paths = possible_paths(files_of(saved), self.saves[0])
+        path = paths[min(way.path, len(paths) - 1)] if paths else PATH
+        words = [word.replace(PATH, path.replace("{", "{{").replace("}", "}}")) for word in way.option.words]
+        watching = WatchLoading(paths=sorted(one.path for one in checkpoints_in(files_of(saved))))
+        view = saved.spec.name.removesuffix(f", {self.variant.name}")
+        name = "restart" if view == "until a save" else f"restart after {view}"
+        variant, steps = replace(self.variant, interventions=()), (_STEPS_COMPARED + 1) * self.optimizers
+        return self._run(variant, name, view, steps, words, [watching], world_size)
+
+    def ways(self, saved: Run, users_words: Sequence[str]) -> list[Way]:
+        """Returns the ways to try: an option that says "resume", none at all, and then one such as `--checkpoint`."""
+        options = [ResumeOption(words=list(users_words), is_explicit=True)]
+        if not users_words:
+            found = saved.ranks[0][CheckpointFiles].options
+            options = sorted([*found, *options], key=lambda option: not option.is_explicit)
+        paths = range(len(possible_paths(files_of(saved), self.saves[0])))
+        ways = [
+            Way(one, index, bool(users_words))
+            for one in options
+            for index in (paths if PATH in "".join(one.words) else [0])
+        ]
+        return [way for index, way in enumerate(ways) if index < _MOST_TRIES or not way.option.words]
+
+    def _run(
+        self,
+        variant: Variant,
+        name: str,
+        view: str,
+        steps: int,
+        words: Sequence[str],
+        more: Sequence[Instrument],
+        world_size: int | None = None,
+    ) -> Run:
+        varied, world_size = variant.runs(self.job, self.runs), world_size or self.job.world_size
+        script = varied.job.workload
+        assert isinstance(script, Script)
+        alone = (*script.one_process_args, *words) if script.one_process_args else ()
+        script = replace(script, args=(*script.args, *words), one_process_args=alone)
+        program = training_program(
+            varied.job, self.runs.job_env, script, world_size, steps=steps, view=view, is_sealed=True
+        )
+        state = RecordState(with_squares=self.job.thorough)
+        keep_buckets = [KeepBucketOrder()] if self.job.world_size > 2 else []
+        program = program.with_instruments(state, RecordGenerators(), RecordSamples(), *keep_buckets, *more)
+        return varied.get(RunSpec(name=name, world_size=world_size, program=program))
+
+
+def find_saves(job: Job, runs: Runs) -> Restarter | None:
+    """Returns the restarter for the first run in which training goes on after a save.
+
+    Saves that hold the optimizer's state come first, since a script may also export its weights.
+    """
+    found = []
+    for variant, run in _runs_with_saves(job, runs):
+        saves = [one for one in saves_of(run) if 0 < one.step < len(run.ranks[0].steps)]
+        full = [one for one in saves if "optimizer" in one.has]
+        optimizers = len({step.optimizer for step in run.ranks[0].steps})
+        restarter = Restarter(job, runs, variant, sorted({one.step for one in full or saves}), optimizers)
+        if full and (len(restarter.saves) > 1 or not job.thorough):
+            return restarter
+        found += [(not full, len(restarter.saves) < 2, restarter)] if saves else []
+    return min(found, key=lambda one: one[:2])[2] if found else None
+
+
+def _runs_with_saves(job: Job, runs: Runs) -> Iterator[tuple[Variant, Run]]:
+    yield Variant("as written", "", job.workload.steps), runs.get(runs.main)
+    if (short := short_run.choose(job, runs)) and short.run.complete:
+        yield short.plan, short.run
+    if (whole := whole_run.choose(job, runs)) and whole.run and whole.is_judged:
+        yield whole.endless, whole.run
+
+
+def saves_of(run: Run) -> list[Save]:
+    return [save for rank in run.ranks if rank.has(Saves) for save in rank[Saves].saves]
+
+
+def files_of(run: Run) -> list[SavedFile]:
+    return [file for rank in run.ranks if rank.has(CheckpointFiles) for file in rank[CheckpointFiles].files]
+
+
+def checkpoints_in(files: list[SavedFile]) -> list[SavedFile]:
+    """Returns the files that may hold weights, the largest first."""
+    binary = sorted((one for one in files if not one.path.endswith(_TEXT)), key=lambda one: (-one.size, one.path))
+    return [one for one in binary if 10 * one.size >= binary[0].size]
+
+
+def possible_paths(files: list[SavedFile], step: int) -> list[str]:
+    """Returns what an option such as `--resume` may want: the largest file of the save, its folder, or the one above.
+
+    The folder comes first if the save put several different files there, as the Trainer does.
+    """
+    own = [one for one in files if one.step == step] or files
+    if not (large := checkpoints_in(own)):
+        return []
+    file, folder = large[0].path, os.path.dirname(large[0].path)
+    is_set = len({os.path.splitext(one.path)[1] for one in own if os.path.dirname(one.path) == folder}) > 2
+    is_set |= file.endswith(".distcp")
+    return [folder, os.path.dirname(folder), file] if is_set else [file, folder, os.path.dirname(folder)]
+
+
+def loads_of(run: Run) -> list[Loaded]:
+    return [loaded for rank in run.ranks for loaded in rank.all(Loaded)]
+
+
+def real_steps(rank: RankEvidence) -> list[Step]:
+    """Leaves out the empty step with which torch prepares an optimizer to load its state."""
+    return rank.steps[next((index for index, step in enumerate(rank.steps) if step.backward_passes), 0) :]

@@ -1,0 +1,1 @@
+"""The experiment trackers wandb and MLflow."""
