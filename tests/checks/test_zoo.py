@@ -85,23 +85,59 @@ def test_correct_script_passes(run, entry, more_ranks, repeat):
         assert not ran.job.check(entry["check"]).findings or entry["name"] == "vision_recipe", str(ran)
 
 
-AFTER_THE_FIRST_EPOCH = {
-    "scheduler_on_rank0": ("replicas", "replicas_differ"),
-    "unfreeze": ("replicas", "replicas_differ"),
-    "nan": ("finite", "gradient_not_finite"),
-    "no_folder": ("liveness", "rank_raised"),
-    "name_error": ("liveness", "rank_raised"),
-    "metric_beside_path": ("evaluation", "never_reduced"),
-}
+# The script with its arguments, the check and the code that must find its fault, and whether that takes `thorough`.
+LATER = [
+    ("epochs --bug scheduler_on_rank0", "replicas", "replicas_differ", False),
+    ("epochs --bug unfreeze", "replicas", "replicas_differ", False),
+    ("epochs --bug nan", "finite", "gradient_not_finite", False),
+    ("epochs --bug no_folder", "liveness", "rank_raised", False),
+    ("epochs --bug name_error", "liveness", "rank_raised", False),
+    ("epochs --bug metric_beside_path", "evaluation", "never_reduced", False),
+    ("epochs --bug metric_in_bar", "evaluation", "never_reduced", False),
+    ("epochs --bug metric_every_100", "evaluation", "never_reduced", False),
+    ("epochs --bug barrier_every_100", "liveness", "deadlock", False),
+    ("epochs --bug barrier_at_end", "liveness", "deadlock", False),
+    ("restarts --bug optimizer", "resume", "optimizer_state", False),
+    ("restarts --bug scheduler", "resume", "learning_rate", False),
+    ("restarts --bug rank0_loads", "resume", "weights", False),
+    ("restarts --bug saves_in_place", "resume", "torn_checkpoint", True),
+    ("ema_not_restored_after_save", "updates", "weights_left_changed", False),
+    ("async_save_live_tensors", "files", "saved_while_training", False),
+    ("recompute_draws_new_dropout", "updates", "recomputed_differently", False),
+    ("rope_buffer_lost_by_to_empty", "finite", "never_initialised", False),
+    ("resume_other_world_size_skips_data", "resume", "other_world_size", True),
+    ("vlm_text_only_batch_hangs", "liveness", "collective_mismatch", True),
+    ("ok_lookahead", "updates", None, False),
+]
+EVERY_TIME = ("every_100", "at_end", "in_bar", "restarts", "_save", "recompute", "other_world", "vlm")
 
 
-@pytest.mark.parametrize("bug", ["", *AFTER_THE_FIRST_EPOCH])
-def test_fault_after_the_first_epoch(run, bug):
-    workload = {"script": "train.py", "args": ["--bug", bug]}
-    ran = run({"workload": workload}, files={"train.py": (ZOO / "later/epochs.py").read_text()})
-    assert ran.summary.exit_code == bool(bug), str(ran)
-    if bug:
-        assert ran.finding(AFTER_THE_FIRST_EPOCH[bug][0]).code == AFTER_THE_FIRST_EPOCH[bug][1]
+def check_later(run, command, keys):
+    name, *args = command.split()
+    scenario = {"workload": {"script": "train.py", "args": args}, **keys}
+    return run(scenario, files={"train.py": (ZOO / f"later/{name}.py").read_text()})
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("command", "check", "code", "thorough"),
+    [
+        pytest.param(*case, id=case[0], marks=[] if any(word in case[0] for word in EVERY_TIME) else [NIGHTLY])
+        for case in LATER
+        if case[2]
+    ],
+)
+def test_fault_later_in_the_run(run, command, check, code, thorough):
+    finding = check_later(run, command, {"checks": [check], "thorough": thorough}).finding(check)
+    assert (finding.code, finding.source.file) == (code, "train.py"), finding
+
+
+@pytest.mark.parametrize("thorough", [False, True])
+@pytest.mark.parametrize("name", dict.fromkeys(case[0].split()[0] for case in LATER))
+def test_twin_of_a_later_fault_passes(run, name, thorough):
+    ran = check_later(run, name if name in ("epochs", "restarts") else f"{name} --fixed", {"thorough": thorough})
+    assert "not reach" not in ran.passed("liveness")
+    assert not [finding for check in ran.job.checks for finding in check.findings], str(ran)
 
 
 @pytest.mark.parametrize(

@@ -118,11 +118,12 @@ def schedule_ends_early(job: Job, runs: Runs, run: Run) -> Iterator[Finding]:
         return length is not None and schedule.lowest_at < _EARLY * length and (schedule.stays_low or is_paced)
 
     length = _length(run, counted[1])
-    if counted[0].shortening and (schedule.pace > 1 or is_early(length) or is_early(_by_epochs(run, counted[1]))):
+    if counted[0].shortening:
+        has_shrunk = length is not None and length < _EARLY * schedule.lowest_at
+        if not (schedule.pace > 1 or is_early(_by_epochs(run, counted[1]) if has_shrunk else length)):
+            return
         again = explain(runs, whole_run.counting(run).runs(job, runs).main)
         length = _length(run, again) if again and again.complete and short_run.is_stopped(again) else None
-    elif counted[0].shortening:
-        return
     if is_early(length):
         paced = f", since the scheduler takes {schedule.pace} steps for each update" if schedule.pace > 1 else ""
         yield Finding(

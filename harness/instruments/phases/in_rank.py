@@ -13,7 +13,7 @@ from harness.evidence.record import Kind
 from harness.instruments import datasets
 from harness.instruments.phases import Loader, Phases, RecordPhases, TrainingLoader
 from harness.instruments.replay import places
-from harness.isolation.native_files import Access, before_native_access
+from harness.instruments.saving import before_save
 from harness.rank import sizes
 from harness.rank.hooks.events import Call, Epoch, Evaluation, Fetch, Forward
 from harness.rank.hooks.listener import Listener
@@ -47,7 +47,8 @@ class PhaseRecorder(Listener[RecordPhases]):
         self._batches = 0
         self._evaluations: list[Evaluation] = []  # since training last went on
         _LOADERS.wrap(self._build_loader)
-        before_native_access(self._count_save, writes_only=True)
+        self._saved_after: set[int] = set()
+        before_save(self.observer, self._count_save)
 
     def on_fetch(self, fetch: Fetch) -> None:
         epoch = fetch.epoch
@@ -173,5 +174,6 @@ class PhaseRecorder(Listener[RecordPhases]):
             batch_size = batch_size if isinstance(batch_size, int) else None
             self._record.built.append(Loader(size=sizes.length(loader.dataset), batch_size=batch_size))
 
-    def _count_save(self, path: str, access: Access) -> None:
-        self._record.saves += access == "overwrite" and self.observer.has_stepped and self.observer.is_listening
+    def _count_save(self, held: list[Tensor]) -> None:
+        self._saved_after.add(self.observer.step.number)
+        self._record.saves = len(self._saved_after)

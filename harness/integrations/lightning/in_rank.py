@@ -1,4 +1,4 @@
-"""Lets Fabric take arguments of its own, and hears what Lightning's CSV logger is given."""
+"""Lets Fabric take arguments of its own, and hears what Lightning's CSV logger and progress bar are given."""
 
 import sys
 from collections.abc import Mapping
@@ -27,6 +27,10 @@ _LAUNCH = Patch(
     optional=True,
 )
 _CSV_LOGGER = Patch("It hears logged metrics.", "lightning.fabric.loggers.csv_logs:CSVLogger.log_metrics")
+_PROGRESS_BAR = Patch(
+    "It hears the metrics of the progress bar.",
+    *(f"{package}.callbacks:ProgressBar.get_metrics" for package in ("lightning.pytorch", "pytorch_lightning")),
+)
 _MODULE_LOG = Patch(
     "It sees the line that logs a metric.",
     *(f"{package}:LightningModule.log" for package in ("lightning.pytorch", "pytorch_lightning")),
@@ -39,6 +43,12 @@ def install(observer: Observer) -> None:
             observer.emit("on_scalars_logged", metrics)
         return original(logger, metrics, *args, **kwargs)
 
+    def show(get_metrics: Function, /, *args: Any, **kwargs: Any) -> Any:
+        metrics = get_metrics(*args, **kwargs)
+        if observer.is_listening:
+            observer.emit("on_scalars_logged", metrics)
+        return metrics
+
     def name_metric(original: Function, module: object, /, name: str, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and observer.is_listening:
             observer.emit("on_metric_named", name)
@@ -50,6 +60,7 @@ def install(observer: Observer) -> None:
         _LAUNCH.wrap(_as_under_torchrun)
     if observer.is_heard("on_scalars_logged"):
         _CSV_LOGGER.wrap(log)
+        _PROGRESS_BAR.wrap(show)
         _MODULE_LOG.wrap(name_metric)
 
 
