@@ -18,6 +18,7 @@ from harness.judging.variants import Variant
 from harness.scenario.job import Job
 
 _STEPS_TO_COUNT = 6
+_UPDATES_TO_END = 16  # that the last turn of a loop may take
 _MOST_REAL_STEPS = 1000  # that are run to see whether a crash also happens without skipping ahead
 _PREFIX = "skipping ahead to the script's intervals and its end, "
 
@@ -89,10 +90,11 @@ def _planned(job: Job, runs: Runs, counted: Variant, run: Run) -> WholeRun | Non
         stretch = shortening.stretch * max(1, math.ceil(needed / shortening.steps))
         base = short_run.plan(job, main, stretch) or counted
         last_update = max(needed, base.shortening.steps if base.shortening else 0) + 2
-    steps = max(base.steps, _steps(main) if base.shortening is None else 0) + (last_update + 2) * _optimizers(main)
     files = short_run.counter_recorders(main)[0].files
     periodic = list(table.intervals(first_epoch_end=max(needed, 1)))
     ending = list(table.endings(max(needed, 2), last_update))
+    steps = max(base.steps, (last_update + 1) * _optimizers(main))
+    steps += (last_update + _UPDATES_TO_END) * _optimizers(main) if ending else 0
     endless, whole = (
         Variant(name, _PREFIX, steps, base.shortening, (SkipAhead(files=files, pretences=pretences),), is_sealed=True)
         for name, pretences in (("intervals", periodic), ("whole run", [*periodic, *ending]))
@@ -136,6 +138,7 @@ def coverage(whole: WholeRun) -> list[str]:
     """Returns sentences on what the run reached, and on what the script has that it did not."""
     told = _sites(whole.run) if whole.run else set()
     periodic = [one for one in whole.timetable.pending if not one.is_ending]
+    periodic.sort(key=lambda one: (one.counts_epochs, one.due()))
     reached = dict.fromkeys(_described(one) for one in periodic if one.counter.site in told)
     missed = dict.fromkeys(_described(one) for one in periodic if _described(one) not in reached)
     has_ended = whole.run is not None and whole.run.complete and not short_run.is_stopped(whole.run)

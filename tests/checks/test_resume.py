@@ -2,6 +2,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from training_script import line_of
 
 from harness.errors import UsageError
 
@@ -77,6 +78,78 @@ def test_a_moving_average_must_be_restored_but_not_a_plain_copy(train, share, lo
     assert (check.status, check.reason) == (("fail", "other_model") if lost else ("pass", None))
 
 
-def test_needs_a_way_to_stop_the_script(train):
+def test_args_must_say_where_to_stop(train):
     with pytest.raises(UsageError, match="where to stop"):
-        train(["resume"])
+        train([{"resume": {"args": "--verbose"}}])
+
+
+def saving(option, path, load="optimizer.load_state_dict(moments)", save="optimizer.state_dict()"):
+    """A script that saves after its third step, and resumes from `path` unless that is empty."""
+    setup = f"""
+        import argparse
+        parser, done = argparse.ArgumentParser(), 0
+        {option}
+        args = parser.parse_args()
+        if path := {path}:
+            done, weights, moments = torch.load(path)
+            net.load_state_dict(weights)
+            {load}
+    """
+    after = f"if step == 3 and rank == 0: torch.save((step, net.state_dict(), {save}), 'last.pt')"
+    return {"setup": setup, "before": "if step <= done: continue", "after": after}
+
+
+@pytest.mark.parametrize(
+    ("option", "path", "how"),
+    [
+        ("", "os.path.exists('last.pt') and 'last.pt'", "by itself"),
+        ("parser.add_argument('--resume', action='store_true')", "args.resume and 'last.pt'", "with --resume."),
+        ("parser.add_argument('--load-from')", "args.load_from", "with --load-from '{checkpoint}'"),
+        ("parser.add_argument('--start')", "args.start == 'resume' and 'last.pt'", "with --start=resume"),
+    ],
+)
+def test_finds_out_how_the_script_resumes(train, option, path, how):
+    said = train(["resume"], **saving(option, path)).passed("resume")
+    assert "the whole state" in said and f"resumed {how}" in said
+
+
+def test_resume_args_say_what_cannot_be_found(train):
+    parts = saving("parser.add_argument('--warm')", "args.warm")
+    assert train(["resume", "finite"], **parts).job.check("resume").reason == "no_way_to_resume"
+    assert train([{"resume": {"resume_args": "--warm {checkpoint}"}}], **parts).passed("resume")
+    assert train([{"resume": {"resume_args": "--warm ''"}}], **parts).unverified("resume") == "not_resumed"
+
+
+def test_state_that_was_never_saved_is_one_warning(train):
+    parts = saving("parser.add_argument('--resume')", "args.resume", "", "None") | {"before": "x = F.dropout(x)"}
+    ran = train(["resume"], **parts)
+    (warning,) = ran.job.check("resume").warnings
+    assert ran.passed("resume") and warning.location == line_of(ran.source, "torch.save")
+    assert "the optimizer's state, the random state and the position in the data" in warning.message
+
+
+def test_a_script_that_sets_no_seed_is_judged_too(train):
+    ran = train(["resume"], seed="", **saving("parser.add_argument('--resume')", "args.resume", ""))
+    finding = ran.finding("resume")
+    assert (finding.code, finding.location) == ("optimizer_state", line_of(ran.source, "torch.load"))
+    assert line_of(ran.source, "torch.save") in finding.message
+
+
+def test_a_checkpoint_that_does_not_load_fails(train):
+    parts = saving("parser.add_argument('--resume')", "args.resume", "model.load_state_dict(weights)")
+    finding = train(["resume"], **parts).finding("resume")
+    assert (finding.code, "Missing key" in finding.message + finding.stack) == ("restart_failed", True)
+
+
+def test_a_script_that_never_saves_is_skipped(train):
+    assert train(["resume", "finite"]).job.check("resume").status == "skip"
+
+
+@pytest.mark.slow
+def test_a_checkpoint_for_each_rank_is_tied_to_the_world_size(train):
+    parts = saving(
+        "", "os.path.exists('1.pt') and f'{rank}.pt'", "assert world == 2; optimizer.load_state_dict(moments)"
+    )
+    parts["after"] = "if step == 3: torch.save((step, net.state_dict(), optimizer.state_dict()), f'{rank}.pt')"
+    warnings = train(["resume"], {"thorough": True}, **parts).job.check("resume").warnings
+    assert [one.code for one in warnings] == ["fixed_to_world_size"]
