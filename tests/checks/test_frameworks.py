@@ -189,3 +189,21 @@ def test_fsdp_in_mixed_precision_where_one_process_goes_without(check):
     )
     ran = check("sharded", "fsdp2", instead={'block, mesh=mesh["dp"]': f'block, mesh=mesh["dp"], {policy}'}, steps=3)
     assert "mixed precision was off" in ran.passed("parity")
+
+
+@pytest.mark.parametrize("framework", ["dcp", "trainer", "lightning", "accelerate", "deepspeed"])
+def test_a_long_run_reaches_its_intervals_its_end_and_a_restart(check, framework):
+    ran = check("long_runs", framework, checks=["resume"], steps=3)
+    assert "every 1,000 steps" in ran.passed("liveness") and "did not reach" not in ran.passed("liveness")
+    assert "resumed with --resume" in ran.passed("resume")
+    assert (
+        check("long_runs", framework, "--forget", checks=["resume"], steps=3).finding("resume").code
+        == "optimizer_state"
+    )
+
+
+@pytest.mark.nightly
+def test_lightning_s_progress_bar_is_read(check):
+    assert check("long_runs", "lightning", checks=["evaluation"], steps=3).passed("evaluation")
+    ran = check("long_runs", "lightning", "--forget", checks=["evaluation"], steps=3)
+    assert ran.finding("evaluation").code == "never_reduced"

@@ -1,6 +1,6 @@
 """A run of 5,000 steps that evaluates every 200 and saves every 1,000, in each framework. Usage: long_runs.py FRAMEWORK
 
---forget makes it start anew with an empty optimizer after it has loaded its checkpoint.
+--forget makes it go on with an empty optimizer after it has loaded its checkpoint, and Lightning forget sync_dist.
 """
 import argparse
 import os

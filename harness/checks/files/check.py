@@ -153,7 +153,7 @@ CHECK = Definition(
     FilesOptions,
     judge,
     records(RecordFiles(), DelayBackgroundSaves()),
-    claim="no two ranks race for one file",
+    claim="nothing races for a file, or for a checkpoint's tensors",
     position=140,
     default_for=("script",),
     also_judges=("short epochs", "whole run"),
