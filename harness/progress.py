@@ -12,8 +12,11 @@ class Progress:
     def check_started(self, name: str) -> None:
         pass
 
-    def run_started(self, name: str) -> None:
-        """The ranks of one of the job's runs are about to start."""
+    def check_failed(self, name: str, message: str) -> None:
+        """The other checks are still to come."""
+
+    def run_started(self, name: str, seconds_left: float | None) -> None:
+        """The ranks of one of the job's runs are about to start. The time is an estimate for the whole job."""
 
     def stepped(self, step: int) -> None:
         """A rank took this optimizer step."""

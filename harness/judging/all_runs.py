@@ -22,7 +22,7 @@ def judge(check: Definition[Any], job: Job, runs: Runs) -> Judgement:
     found: list[Judgement] = []
     for judgement in _judgements(check, job, runs):
         found.append(judgement)
-        if judgement.status == "fail" and not _is_accepted(check.name, job, judgement):
+        if judgement.status == "fail" and not is_accepted(check.name, job, judgement):
             break
     return _merged(check.name, job, found)
 
@@ -72,7 +72,7 @@ def _with_prefix(judgement: Judgement, prefix: str) -> Judgement:
     return replace(judgement, findings=findings, message=prefix + judgement.message) if is_about_run else judgement
 
 
-def _is_accepted(name: str, job: Job, judgement: Judgement) -> bool:
+def is_accepted(name: str, job: Job, judgement: Judgement) -> bool:
     if judgement.status == "unverified":
         return (name, judgement.reason) in job.accept
     return all((name, finding.code) in job.accept for finding in judgement.findings if finding.severity == "error")
@@ -86,7 +86,7 @@ def _merged(name: str, job: Job, found: list[Judgement]) -> Judgement:
     """
 
     def rank(judgement: Judgement) -> tuple[bool, bool, int]:
-        counts = judgement.status in ("fail", "unverified") and not _is_accepted(name, job, judgement)
+        counts = judgement.status in ("fail", "unverified") and not is_accepted(name, job, judgement)
         return (
             judgement.had_nothing_to_judge,
             not counts,
@@ -97,7 +97,7 @@ def _merged(name: str, job: Job, found: list[Judgement]) -> Judgement:
     worst, *others = sorted(found[::-1] if all(one.had_nothing_to_judge for one in found) else found, key=rank)
     findings: list[Finding] = list(worst.findings)
     for other in others:
-        if other.status != "unverified" or _is_accepted(name, job, other):
+        if other.status != "unverified" or is_accepted(name, job, other):
             known = {finding.code for finding in findings}
             findings += [finding for finding in other.findings if finding.code not in known]
     summaries = [one.summary for one in (worst, *others) if one.summary] if worst.status == "pass" else []

@@ -116,7 +116,7 @@ class _PlainProgress(Progress):
     def __init__(self, screen: _Screen) -> None:
         self._screen = screen
         self._counter, self._job, self._check, self._run, self._step = "", "starting", "", "", 0
-        self._since = time.monotonic()
+        self._since = self._ends_at = time.monotonic()
 
     def job_started(self, name: str, number: int, total: int) -> None:
         self._note_job(name, number, total)
@@ -125,8 +125,13 @@ class _PlainProgress(Progress):
     def check_started(self, name: str) -> None:
         self._check = one_line(name)
 
-    def run_started(self, name: str) -> None:
+    def check_failed(self, name: str, message: str) -> None:
+        said = shortened(one_line(message.partition("\n")[0]), 200)
+        self._screen.line(f"{self._counter}{self._job}: ", (f"{one_line(name)} fails", _STYLES["fail"]), f": {said}")
+
+    def run_started(self, name: str, seconds_left: float | None) -> None:
         self._run, self._step = one_line(name), 0
+        self._ends_at = time.monotonic() + (seconds_left or 0)
 
     def stepped(self, step: int) -> None:
         self._step = step
@@ -164,7 +169,9 @@ class _PlainProgress(Progress):
     def _whereabouts(self) -> str:
         step = f"step {self._step}" if self._step else "starting"
         parts = [self._check, *([f"run '{self._run}'", step] if self._run else ())]
-        return f"{self._counter}{self._job}: {', '.join(parts)} ({time.monotonic() - self._since:.0f} s)"
+        now = time.monotonic()
+        left = f", about {round(self._ends_at - now, -1):,.0f} s left" if self._ends_at - now > 5 else ""
+        return f"{self._counter}{self._job}: {', '.join(parts)} ({now - self._since:.0f} s{left})"
 
 
 class _LiveProgress(_PlainProgress):

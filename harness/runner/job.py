@@ -13,6 +13,7 @@ from harness.evidence.record import NotRecorded
 from harness.judging import all_runs
 from harness.judging.base import Judgement, skipped, unverified, unverified_from
 from harness.launch.node_group import Launcher
+from harness.masking import Secrets
 from harness.progress import Progress
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import Check, Finding, JobResult, Summary, worst
@@ -83,7 +84,7 @@ class _Rounds:
             except (HarnessError, Interrupted) as error:
                 outcome = JobOutcome(job, dict.fromkeys(job.checks, _judgement_of(error)))
             else:
-                _judge_checks(outcome, runs, self.progress, self.signals)
+                _judge_checks(outcome, runs, self.progress, self.signals, self.logs.secrets)
             if recorded is not None:
                 earlier = next((other for other in recorded.jobs if other.name == job.name), None)
                 so_far = job_result(outcome)
@@ -97,7 +98,7 @@ class _Rounds:
         return outcome
 
 
-def _judge_checks(outcome: JobOutcome, runs: JobRuns, progress: Progress, signals: Signals) -> None:
+def _judge_checks(outcome: JobOutcome, runs: JobRuns, progress: Progress, signals: Signals, secrets: Secrets) -> None:
     job, judged = outcome.job, {}
     names = sorted(job.checks, key=lambda name: name == ALWAYS)  # `liveness` looks back on all the runs
     for number, name in enumerate(names):
@@ -105,6 +106,12 @@ def _judge_checks(outcome: JobOutcome, runs: JobRuns, progress: Progress, signal
         runs.checks_ahead = names[number:]
         runs.asked = outcome.runs_of[name] = []
         judged[name] = _judged(partial(_judge, name, job, runs), signals)
+        if (
+            name != ALWAYS
+            and judged[name].status == "fail"
+            and not (job.expect or all_runs.is_accepted(name, job, judged[name]))
+        ):
+            progress.check_failed(name, secrets.mask(judged[name].message))
     runs.asked = []
     with suppress(Interrupted), signals.interruptible():
         add_sources(job, runs, judged)

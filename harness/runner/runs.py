@@ -1,6 +1,8 @@
 """Gives checks the runs that they ask for, each run once."""
 
 import itertools
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,6 +13,8 @@ from harness.errors import HarnessError, Unverified
 from harness.evidence.run import Event, FoundSecrets, Protected, Run
 from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.evidence.training import Step
+from harness.instruments.short_datasets import ShortenDatasets
+from harness.judging.short_run import is_stopped
 from harness.judging.training import main_spec
 from harness.launch.node_group import NodeGroup
 from harness.launch.supervisor import Supervisor
@@ -45,13 +49,17 @@ class JobRuns:
         self._job = job
         self._node_group, self._logs, self._progress = node_group, logs, progress
         self._told_exposure = False
+        self._seconds: list[float] = []  # that each run took
+        self._expected_runs = 0
         self._known: dict[str, Run] = {}
         self._parallel = ParallelRuns(node_group, job_env)
 
     def get(self, spec: RunSpec) -> Run:
         key = spec.model_dump_json()
         if key not in self._known:
+            started = time.monotonic()
             made = self._make(spec)
+            self._seconds.append(time.monotonic() - started)
             # The run's own spec also says how the script was started, and a check may ask for the run by that spec.
             self._known[key] = self._known[made.spec.model_dump_json()] = made
             self.so_far.append(made)
@@ -88,19 +96,31 @@ class JobRuns:
         return Request(self._job, self.job_env, spec, known)
 
     def _start_next_runs(self, main: Run) -> None:
-        if (at_once := runs_at_once(main, self.job_env)) < 2 or not all(rank.steps for rank in main.ranks):
+        if not (main.complete and all(rank.steps for rank in main.ranks)):
             return
         job, specs = self._job, list[RunSpec]()
         for name in self.checks_ahead:
             with suppress(Unverified):  # the check's judge meets the same exception later, and reports it
                 for request in map(self._request, CHECKS[name].next_runs(job, job.checks[name], self)):
-                    if may_run_in_parallel(spec := request.spec_for(request.known)) and spec not in specs:
+                    if (spec := request.spec_for(request.known)) not in specs:
                         specs.append(spec)
-        if len(specs) > 1:
+        # With short epochs most runs are made twice, and a script that was stopped is yet to be taken to its end.
+        is_shortened = any(spec.has(ShortenDatasets) for spec in specs)
+        self._expected_runs = (
+            len(self.so_far) + len(specs) * (1 + is_shortened) + 2 * (job.is_script and is_stopped(main))
+        )
+        specs = list(filter(may_run_in_parallel, specs))
+        if len(specs) > 1 and (at_once := runs_at_once(main, self.job_env)) > 1:
             self._parallel.start(specs, at_once)
 
+    def _seconds_left(self) -> float | None:
+        """The first run also waited for the imports, so it counts only until there is another."""
+        if not self._expected_runs:
+            return None
+        return max(1, self._expected_runs - len(self.so_far)) * statistics.mean(self._seconds[1:] or self._seconds)
+
     def _attempt(self, start: Start, spec: RunSpec) -> Attempt:
-        self._progress.run_started(spec.name)
+        self._progress.run_started(spec.name, self._seconds_left())
         try:
             if early := self._parallel.take(spec):
                 for rank in early.run.ranks:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from harness import wording
 from harness.errors import HarnessError, UsageError
+from harness.launch import speed_settings
 from harness.launch.node_group import Launcher
 from harness.progress import Progress
 from harness.report import write_reports
@@ -30,6 +31,8 @@ def run_jobs(
     after_job: Callable[[JobResult, ResultsFolder], None] = lambda result, folder: None,
 ) -> tuple[Summary, Path]:
     """The summary and its folder. The caller opens and closes the launcher."""
+    for job in jobs:
+        speed_settings.validate(job.env)
     progress = progress or Progress()
     earlier = _read_baseline(baseline, out) if baseline else None
     started, clock = datetime.now(timezone.utc), time.monotonic()

@@ -30,8 +30,16 @@ def show_progress():
         progress.job_started("smoke-2", 1, 2)
         progress.check_started("parity")
         progress.job_finished(job("smoke-2"))
-        progress.run_started("copies")
+        progress.run_started("copies", None)
         progress.stepped(7)
+
+
+def test_a_failure_is_told_as_soon_as_it_is_known(capsys):
+    with live_progress() as progress:
+        progress.job_started("train", 1, 1)
+        progress.check_failed("replicas", "ranks differ\x1b[2J\nMore.")
+        said = capsys.readouterr().out.splitlines()[-1]
+    assert said.startswith("[1/1] train: replicas fails: ranks differ") and "\x1b" not in said
 
 
 def test_a_failure_gives_the_fault_its_cause_and_a_command(printed):

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from harness.errors import UsageError
+
 from harness.launch import limits
 
 pytestmark = pytest.mark.slow
@@ -107,4 +109,5 @@ def test_the_limits_of_a_container_count(tmp_path, monkeypatch):
 
 
 def test_a_wrong_count_is_refused(parallel):
-    assert "HARNESS_PARALLEL_RUNS is '0'; use auto" in parallel(0, ["replicas"]).job.check("replicas").message
+    with pytest.raises(UsageError, match="HARNESS_PARALLEL_RUNS is '0'; use auto"):
+        parallel(0, ["replicas"])
