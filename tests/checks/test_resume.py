@@ -128,6 +128,12 @@ def test_state_that_was_never_saved_is_one_warning(train):
     assert "the optimizer's state, the random state and the position in the data" in warning.message
 
 
+def test_state_that_the_script_keeps_itself_shows_in_the_next_step(train):
+    parts = saving("parser.add_argument('--resume'); seen = 0", "args.resume")
+    ran = train(["resume"], backward="seen += 1; (loss * seen).backward()", **parts)
+    assert "some other state" in ran.job.check("resume").warnings[0].message
+
+
 def test_a_script_that_sets_no_seed_is_judged_too(train):
     ran = train(["resume"], seed="", **saving("parser.add_argument('--resume')", "args.resume", ""))
     finding = ran.finding("resume")

@@ -50,6 +50,7 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judging:
     if isinstance(found, Judgement):
         return found
     findings, remarks = found.findings(), []
+    lost_some = bool(findings)
     if any(finding.severity == "error" for finding in findings):
         yield concluded(findings, "")
     for trial in (trials.other_world_size, trials.kills) if job.thorough else ():
@@ -57,7 +58,7 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judging:
             findings += [outcome] if isinstance(outcome, Finding) else []
             remarks += [outcome] if isinstance(outcome, str) else []
     cut = found.save.step
-    headline = f"a restart after step {cut} brought back {'what was saved' if found.lost() else 'the whole state'}"
+    headline = f"a restart after step {cut} brought back {'what was saved' if lost_some else 'the whole state'}"
     how = f"with {shlex.join(found.way.option.words)}" if found.way.option.words else "by itself"
     identical = "Its next step was the same, bit for bit." if found.is_identical() else ""
     return concluded(
@@ -78,7 +79,7 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
     for way in restarter.ways(went_on, options.resume_args):
         restarted = restarter.restart(went_on, way)
         if loads_of(restarted) and restarted.complete and all(rank.steps for rank in restarted.ranks):
-            comparison = Comparison(went_on, restarted, way)
+            comparison = Comparison(went_on, restarted, way, is_repeatable=restarter.runs.job_env.device == "cpu")
             if comparison.is_possible:
                 return comparison
         if loads_of(restarted) or way.is_users:

@@ -8,7 +8,7 @@ from harness.checks.resume.records import Save, State
 from harness.checks.resume.restarts import Way, files_of, loads_of, real_steps, saves_of
 from harness.evidence.run import RankEvidence, Run
 from harness.judging.ranks import tensors_of
-from harness.judging.reruns import differing, tensors_after
+from harness.judging.reruns import tensors_after
 from harness.results.verdict import Finding
 
 _SAVED_WITH = {"optimizer_state": "optimizer", "learning_rate": "scheduler", "grad_scaler": "scaler"}
@@ -19,6 +19,7 @@ class Comparison:
     went_on: Run
     restarted: Run
     way: Way
+    is_repeatable: bool = False  # equal state gives equal bits, as it does on the CPU
 
     @property
     def save(self) -> Save:
@@ -66,6 +67,8 @@ class Comparison:
         missing = [LOSSES[kind] for kind in lost]
         if self._lost_moving_average():
             missing.append(("a moving average of the weights", "Save the average's state_dict() too, and load it."))
+        if not missing and self.is_repeatable and not self.is_identical():
+            missing.append(LOSSES["other_state"])
         if not missing:
             return []
         warning = Finding(
@@ -80,11 +83,10 @@ class Comparison:
         return [warning]
 
     def is_identical(self) -> bool:
-        cut = self.save.step
-        pairs = zip(self.went_on.ranks, self.restarted.ranks, strict=True)
-        return not any(
-            differing(tensors_after(one.steps[cut]), tensors_after(real_steps(other)[0])) for one, other in pairs
-        )
+        """Whether rank 0's next step gave the same tensors. Other ranks may have had buffers of their own."""
+        one, other = self.went_on.ranks[0].steps[self.save.step], real_steps(self.restarted.ranks[0])[0]
+        after = tensors_after(one)
+        return all(after.get(name, digest) == digest for name, digest in tensors_after(other).items())
 
     def _lost_weights(self, one: RankEvidence, other: RankEvidence) -> list[str]:
         """Leaves out a weight that came back as it was saved, and that the script changed after the save."""
