@@ -120,12 +120,13 @@ class ForkServer:
 class FreshForkServer(ForkServer):
     """One that starts in a new interpreter."""
 
-    def __init__(self, variables: Mapping[str, str], cwd: str | None, scratch: Path) -> None:
+    def __init__(self, variables: Mapping[str, str], cwd: str | None, scratch: Path, python: str | None = None) -> None:
         super().__init__()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         with self._their_socket as theirs:
+            arguments = [str(_PACKAGE_INIT), str(theirs.fileno()), str(scratch)]
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOTSTRAP, str(_PACKAGE_INIT), str(theirs.fileno()), str(scratch)],
+                [python or sys.executable, "-u", "-c", _BOOTSTRAP, *arguments],
                 env=variables,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,

@@ -54,6 +54,7 @@ class ForkServerPool:
             raise HarnessError(f"cannot make scratch space: {error}. Point TMPDIR at a writable folder.") from error
         self._families: dict[tuple[object, ...], _Family] = {}  # least recently used first
         self._early: dict[str, _Family] = {}  # by hash seed; no job has asked for these yet
+        self._packages: dict[str, Path] = {}  # for each other Python, the harness's dependencies that it lacks
 
     def start_early(self, count: int) -> None:
         """For jobs without `env`, so that torch is imported while the harness still reads the scenario."""
@@ -64,10 +65,15 @@ class ForkServerPool:
         return self._family(job_env, index).fresh
 
     def with_imports(
-        self, job_env: JobEnv, indices: Sequence[int], plan: ImportPlan, on_refusal: Callable[[str], None]
+        self,
+        job_env: JobEnv,
+        indices: Sequence[int],
+        plan: ImportPlan,
+        on_refusal: Callable[[str], None],
+        python: str | None = None,
     ) -> dict[int, ForkServer]:
         """A ready server for each index, which has run as many of the plan's statements as it safely can."""
-        families = {index: self._family(job_env, index) for index in indices}
+        families = {index: self._family(job_env, index, python) for index in indices}
         while (plan := _without_refused(plan, list(families.values()))).statements:
             servers = {index: self._fork_with(family, index, plan) for index, family in families.items()}
             refusals = [refusal for server in servers.values() if (refusal := _wait_for_imports(server))]
@@ -100,21 +106,21 @@ class ForkServerPool:
         self.close_servers()
         remove_tree(self.scratch)
 
-    def _family(self, job_env: JobEnv, index: int) -> _Family:
+    def _family(self, job_env: JobEnv, index: int, python: str | None = None) -> _Family:
         hash_seed = _hash_seeds(job_env.env)[index]
         cwd = _working_folder(job_env)
-        key = (hash_seed, cwd, *sorted(job_env.env.items()))
+        key = (hash_seed, cwd, python, *sorted(job_env.env.items()))
         if job_env.env:
             self._close_early_servers()
-        family = self._families.pop(key, None) or self._early.pop(hash_seed, None)
+        family = self._families.pop(key, None) or (None if python else self._early.pop(hash_seed, None))
         if family is None or not family.fresh.alive:
-            family = self._start(job_env.env, hash_seed, cwd)
+            family = self._start(job_env.env, hash_seed, cwd, python)
         self._families[key] = family
         if len(self._families) > _MOST_ENVIRONMENTS:
             self._families.pop(next(iter(self._families))).close()
         return family
 
-    def _start(self, env: Mapping[str, str], hash_seed: str, cwd: str | None) -> _Family:
+    def _start(self, env: Mapping[str, str], hash_seed: str, cwd: str | None, python: str | None = None) -> _Family:
         """These variables are read when Python starts or torch is imported."""
         defaults = {
             "OMP_NUM_THREADS": "1",
@@ -122,7 +128,19 @@ class ForkServerPool:
         }
         caches = {name: str(self.scratch / folder) for name, folder in _KERNEL_CACHES.items()}
         variables = {**defaults, **os.environ, **caches, **env, "PYTHONHASHSEED": hash_seed}
-        return _Family(FreshForkServer(variables, cwd, self.scratch))
+        if python:
+            for name, first in (("PYTHONPATH", self._packages_for(python)), ("PATH", Path(python).parent)):
+                variables[name] = os.pathsep.join(filter(None, [str(first), variables.get(name)]))
+        return _Family(FreshForkServer(variables, cwd, self.scratch, python))
+
+    def _packages_for(self, python: str) -> Path:
+        from harness.launch import dependencies
+
+        if python not in self._packages:
+            folder = dependencies.provide(dependencies.survey(python), Path(tempfile.mkdtemp(dir=self.scratch)))
+            (folder / "harness").symlink_to(Path(__file__).parents[1])  # for processes that are spawned
+            self._packages[python] = folder
+        return self._packages[python]
 
     def _close_early_servers(self) -> None:
         while self._early:

@@ -14,6 +14,7 @@ from harness.errors import Unverified
 from harness.evidence.assignment import Assignment, ImportPlan
 from harness.evidence.run import HeldBack
 from harness.evidence.spec import JobEnv, RunSpec, Training
+from harness.instruments.base import base_of, in_checkout
 from harness.launch import variables
 from harness.launch.fork_server import ForkServer
 from harness.launch.fork_server_pool import ForkServerPool
@@ -56,7 +57,9 @@ class Host:
         """Waits until these ranks' fork servers have imported torch, and what they can of the script's packages."""
         _require_descriptors(spec.world_size)
         indices = [variables.server_index(spec, rank) for rank in ranks[:2]]
-        self._prepared = self.pool.with_imports(job_env, indices, _import_plan(spec, job_env), self._notes.append)
+        spec, job_env = in_checkout(spec, job_env)
+        plan = _import_plan(spec, job_env)
+        self._prepared = self.pool.with_imports(job_env, indices, plan, self._notes.append, base_of(spec).python)
 
     def hardware(self, job_env: JobEnv, for_script: bool = False) -> Hardware:
         """Asked once of each fork server. A script needs two of those, which had better start side by side."""
@@ -87,6 +90,7 @@ class Host:
             return int(listener.getsockname()[1])
 
     def start(self, spec: RunSpec, job_env: JobEnv, ranks: Iterable[int], address: str, port: int) -> None:
+        spec, job_env = in_checkout(spec, job_env)
         self._clear_recording(spec)
         placed = {rank: node_of(rank, spec, job_env) for rank in ranks}
         several_nodes = len(set(placed.values())) > 1

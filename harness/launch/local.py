@@ -1,14 +1,16 @@
 """Runs every node of a job on this machine, over loopback."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from harness.errors import Unverified
 from harness.evidence.faults import NODE_FAULTS, Fault
 from harness.evidence.spec import JobEnv, RunSpec
+from harness.instruments.base import base_of
 from harness.launch.fork_server_pool import ForkServerPool
 from harness.launch.host import Host, SideHost
 from harness.launch.node_group import Hardware, Message, NodeGroup
+from harness.launch.remote.node_group import RemoteNodeGroup
 from harness.scenario.job import Job
 
 
@@ -22,7 +24,8 @@ class LocalLauncher:
     def node_group(self, job: Job) -> Iterator[NodeGroup]:
         refuse_container_job(job)
         try:
-            yield _LocalNodeGroup(self._host, job.is_script)
+            with ExitStack() as until_end:
+                yield _LocalNodeGroup(self._host, job, until_end)
         finally:
             self._host.end_job()
 
@@ -48,38 +51,55 @@ def refuse_container_job(job: Job) -> None:
 
 
 class _LocalNodeGroup:
+    """A base that has an image of its own is the exception: its runs go to containers."""
+
     shares_files = True
 
-    def __init__(self, host: Host, is_script: bool) -> None:
-        self._host, self._is_script = host, is_script
+    def __init__(self, host: Host, job: Job, until_end: ExitStack) -> None:
+        self._host, self._job, self._until_end = host, job, until_end
         self.idle_nodes: Mapping[int, str] = {}
+        self._containers: RemoteNodeGroup | None = None
+        self._running: Host | RemoteNodeGroup = host
+        self._recorded_in_containers: set[str] = set()
 
     def hardware(self, job_env: JobEnv) -> list[Hardware]:
-        return [self._host.hardware(job_env, self._is_script).model_copy(update={"nodes": job_env.nodes})]
+        return [self._host.hardware(job_env, self._job.is_script).model_copy(update={"nodes": job_env.nodes})]
 
     def start(self, spec: RunSpec, job_env: JobEnv) -> None:
+        self._running = self._host
+        if (base := base_of(spec)).image:
+            from harness.launch.docker.base_image import base_node_group  # Docker's SDK is slow to import
+
+            if not self._containers:
+                self._containers = self._until_end.enter_context(base_node_group(self._job, job_env, base))
+            self._running = self._containers
+            self._recorded_in_containers.update(spec.recording_folders)
+            self._containers.start(spec, job_env)
+            return
         self._host.prepare(spec, job_env, range(spec.world_size))
         port = self._host.open_store(job_env, "127.0.0.1")
         self._host.start(spec, job_env, range(spec.world_size), "127.0.0.1", port)
 
     @contextmanager
     def side_group(self, spec: RunSpec, job_env: JobEnv) -> Iterator[NodeGroup]:
-        with closing(SideHost(self._host, spec, job_env)) as host:
-            yield _LocalNodeGroup(host, self._is_script)
+        with closing(SideHost(self._host, spec, job_env)) as host, ExitStack() as until_end:
+            yield _LocalNodeGroup(host, self._job, until_end)
 
     def poll(self, timeout: float) -> list[Message]:
-        return self._host.poll(timeout)
+        return self._running.poll(timeout)
 
     def inspect(self) -> None:
-        self._host.inspect()
+        self._running.inspect()
 
     def abort(self, ranks: list[int]) -> None:
-        self._host.abort(ranks)
+        self._running.abort(ranks)
 
     def stop(self) -> list[Message]:
-        return self._host.stop()
+        return self._running.stop()
 
     def lost_nodes(self) -> dict[int, str]:
+        if isinstance(self._running, RemoteNodeGroup):
+            return self._running.lost_nodes()
         return {0: self._host.trouble} if self._host.trouble else {}
 
     def inject(self, fault: Fault) -> None:
@@ -87,3 +107,6 @@ class _LocalNodeGroup:
 
     def share(self, folder: str, with_all: bool) -> None:
         """Local nodes have one scratch space."""
+        if self._containers and folder in self._recorded_in_containers:
+            self._containers.share(folder, with_all)
+            self._containers.download(folder, self._host.scratch / folder)

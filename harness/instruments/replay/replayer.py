@@ -162,7 +162,7 @@ class Replayer(Listener[ReplayT]):
         holders = self.compared if self.options.has_stages or self.options.parts else [self.source]
         holder = next((rank for rank in holders if pick(self.of_rank(rank))), self.source)
         stored, part = pick(self.of_rank(holder)), tensors.local(tensor)
-        if stored and stored.whole == list(part.shape) and not tensors.is_freed(part) and not _holds(part, stored):
+        if stored and stored.whole == list(part.shape) and not tensors.is_freed(part) and not holds(part, stored):
             whole = self._whole(pick, holder)
             if whole is not None:
                 part.copy_(whole)
@@ -198,7 +198,7 @@ class Replayer(Listener[ReplayT]):
                 continue
             for index, (parameter, stored) in enumerate(zip(parameters, held, strict=True)):
                 name = self._updated.pop(id(parameter), None)
-                if name and not _holds(tensors.local(parameter), stored):
+                if name and not holds(tensors.local(parameter), stored):
                     for rank, found in self._differences(parameter, {self.source: stored}).items():
                         self.comparison(rank).between_steps[name] = found
                 self._load_recorded(parameter, functools.partial(_optimizers_parameter, number, index))
@@ -206,12 +206,7 @@ class Replayer(Listener[ReplayT]):
     def _load_buffers(self, model: nn.Module, call: RecordedCall) -> None:
         for path, buffer in names.buffers_in(model).items():
             stored, part = call.buffers.get(path), tensors.local(buffer)
-            if (
-                stored
-                and stored.shape == list(part.shape)
-                and part.layout == torch.strided
-                and not _holds(part, stored)
-            ):
+            if stored and stored.shape == list(part.shape) and part.layout == torch.strided and not holds(part, stored):
                 part.copy_(self.reader.load(stored))
 
     def _by_ranks_names(self) -> dict[str, Tensor]:
@@ -336,7 +331,7 @@ def difference(own: Tensor, reference: Tensor) -> Difference:
     return Difference(**dict(zip(("error", "reference", "own"), sums.tolist(), strict=True)))
 
 
-def _holds(part: Tensor, stored: Stored) -> bool:
+def holds(part: Tensor, stored: Stored) -> bool:
     """Whether the tensor already has the stored value. Hashing it is faster than loading that value."""
     return stored.shape == list(part.shape) and storage.key_of(tensors.raw(part.permute(stored.order))) == stored.key
 

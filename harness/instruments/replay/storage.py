@@ -15,7 +15,8 @@ from safetensors.numpy import save_file
 from torch import Tensor
 
 from harness import wording
-from harness.instruments.replay.recording import StepRecording, Stored, path_of
+from harness.evidence.record import Record
+from harness.instruments.replay.recording import Stored, path_of
 from harness.rank import flat_shards, tensors
 
 _OWN_FILE_FROM = 64 << 10  # bytes; smaller tensors share a file for each rank and step
@@ -63,7 +64,7 @@ class Writer:
             sparse=tensor.is_sparse,
         )
 
-    def end_step(self, recording: StepRecording) -> None:
+    def end_step(self, recording: Record) -> None:
         """Raises NoRoom."""
         self._save(self._small, self._shared_file)
         try:

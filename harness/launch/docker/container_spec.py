@@ -15,10 +15,12 @@ CPU_IMAGE, CUDA_IMAGE = "distributed-harness:cpu", "distributed-harness:cuda"  #
 # Nodes run the judge's own copy of the package, so the two ends of a connection never differ.
 _PACKAGE = Path(__file__).parents[2]
 _PACKAGE_PARENT = "/opt/harness-node"
+_DEPENDENCIES = "/opt/harness-dependencies/site-packages"
 _AGENT = f"""\
 import os, sys
-sys.path[:] = ["{_PACKAGE_PARENT}", *filter(None, sys.path)]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
+own = list(filter(os.path.isdir, ["{_PACKAGE_PARENT}", "{_DEPENDENCIES}"]))
+sys.path[:] = [*own, *filter(None, sys.path)]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*own, os.environ.get("PYTHONPATH")]))
 from harness.launch.remote.stdio import main
 main()
 """
@@ -34,6 +36,7 @@ class ContainerSpec:
     gpus: tuple[Gpus, ...]  # the first that the engine can give
     gpus_per_node: int
     writable: tuple[Path, ...] = ()  # by `allow_write`
+    packages: Path | None = None  # the harness's dependencies that the image lacks
 
     @classmethod
     def of(cls, job: Job) -> "ContainerSpec":
@@ -52,6 +55,8 @@ class ContainerSpec:
         mounts = {str(path): path for path in (*self.folders, *self.writable)} | {
             f"{_PACKAGE_PARENT}/harness": _PACKAGE
         }
+        if self.packages:
+            mounts[_DEPENDENCIES] = self.packages
         return {
             "image": self.image,
             "entrypoint": ["python3", "-c", _AGENT],

@@ -26,12 +26,12 @@ _NUMBERS = itertools.count(1)
 
 class DockerLauncher:
     def __init__(self) -> None:
-        self._nodes: _Nodes | None = None
+        self._nodes: Nodes | None = None
         self._gpus: dict[str | None, int] = {}  # by image
 
     @contextmanager
     def node_group(self, job: Job) -> Iterator[NodeGroup]:
-        nodes = self._nodes = self._nodes or _Nodes(Engine())
+        nodes = self._nodes = self._nodes or Nodes(Engine())
         node_group = _DockerNodeGroup(nodes, ContainerSpec.of(job), job.is_script)
         try:
             yield node_group
@@ -55,7 +55,7 @@ class DockerLauncher:
             self._nodes.engine.client.close()
 
 
-class _Nodes:
+class Nodes:
     """The containers that are up."""
 
     def __init__(self, engine: Engine) -> None:
@@ -104,7 +104,7 @@ class _Nodes:
             call(self.peers, "greet", _SECONDS_TO_GREET)
             self.address = self.peers[0].address
         except ENGINE_ERRORS as error:
-            raise _refusal(error, container_spec) from error
+            raise refusal(error, container_spec) from error
         if lost := next((peer for peer in self.peers if peer.fate), None):
             if lost.last_error:
                 raise _unfit(container_spec, lost.last_error)
@@ -112,7 +112,7 @@ class _Nodes:
 
 
 class _DockerNodeGroup(RemoteNodeGroup):
-    def __init__(self, nodes: _Nodes, container_spec: ContainerSpec, is_script: bool) -> None:
+    def __init__(self, nodes: Nodes, container_spec: ContainerSpec, is_script: bool) -> None:
         nodes.provide(container_spec)
         super().__init__(list(nodes.peers), nodes.address, is_script)
         self._nodes, self._container_spec = nodes, container_spec
@@ -140,7 +140,7 @@ class _DockerNodeGroup(RemoteNodeGroup):
                 raise HarnessError(f"cannot inject {fault.kind} into node {fault.node}: {error}") from error
 
 
-def _refusal(error: Exception, container_spec: ContainerSpec) -> Unverified:
+def refusal(error: Exception, container_spec: ContainerSpec) -> Unverified:
     said = str(error.explanation if isinstance(error, APIError) else error).strip()
     if isinstance(error, ImageNotFound):
         services = {CPU_IMAGE: "harness", CUDA_IMAGE: "harness-cuda"}

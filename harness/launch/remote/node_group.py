@@ -1,11 +1,13 @@
 """A node group whose nodes are reached through their agents."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from harness.errors import Unverified
 from harness.evidence.faults import Fault
 from harness.evidence.spec import JobEnv, RunSpec
+from harness.instruments.base import RunAsBase, base_of
 from harness.launch.node_group import Hardware, Message, ranks_per_node
 from harness.launch.remote.connection import wait
 from harness.launch.remote.peer import Peer
@@ -17,11 +19,11 @@ _AT_LEAST = 10
 
 
 class RemoteNodeGroup:
-    def __init__(self, peers: Sequence[Peer], address: str, is_script: bool) -> None:
+    def __init__(self, peers: Sequence[Peer], address: str, is_script: bool, is_for_base: bool = False) -> None:
         """The other nodes reach node 0 at `address`."""
         self.peers, self._address = peers, address
         self.idle_nodes: Mapping[int, str] = {}
-        self._is_script = is_script
+        self._is_script, self._is_for_base = is_script, is_for_base
         self.shares_files = len(peers) == 1
         self._in_run: Sequence[Peer] = ()
         self._patience: float = _AT_LEAST
@@ -35,6 +37,9 @@ class RemoteNodeGroup:
         return list(map(Hardware.model_validate, answers))
 
     def start(self, spec: RunSpec, job_env: JobEnv) -> None:
+        if base_of(spec) != RunAsBase() and not self._is_for_base:
+            message = "a base with a revision, a Python or an image of its own can be started only on this machine"
+            raise Unverified("unfit_base", message, "Run the comparison without --launcher docker, torchrun or srun.")
         per_node = ranks_per_node(spec, job_env)
         self._in_run = self.peers[: spec.world_size // per_node]
         self._patience = max(job_env.timeout, _AT_LEAST)
@@ -93,6 +98,18 @@ class RemoteNodeGroup:
                     return
                 call(lacking, "write", _TO_DO_A_CHORE, body=chunk, **place)
                 offset += len(chunk)
+
+    def download(self, folder: str, target: Path) -> None:
+        """Copies all that the nodes have in this folder of their scratch space to this machine."""
+        target.mkdir(exist_ok=True)
+        for peer, sizes in zip(self.peers, call(self.peers, "list", _TO_DO_A_CHORE, folder=folder), strict=True):
+            for name, size in (sizes or {}).items():
+                with (target / Path(name).name).open("wb") as file:
+                    while (offset := file.tell()) < size:
+                        place = {"folder": folder, "name": name, "offset": offset}
+                        if not (chunk := call([peer], "read", _TO_DO_A_CHORE, **place)[0]):
+                            raise Unverified("node_lost", f"node {peer.node} was lost while its recording was read")
+                        file.write(chunk)
 
     def end_job(self) -> None:
         call(self.peers, "end_job", _TO_DO_A_CHORE)
