@@ -45,6 +45,7 @@ class Chart:
     boxes: list[Mark] = field(default_factory=list)
     dots: list[Mark] = field(default_factory=list)
     lines: list[tuple[str, str]] = field(default_factory=list)  # style, SVG path
+    below: "Chart | None" = None  # a second one for the same check
 
     def add_box(self, style: str, tooltip: str, x: tuple[float, float], y: tuple[float, float]) -> None:
         (left, right), (bottom, top) = map(self.x.place, x), sorted(map(self.y.place, y))
@@ -79,7 +80,7 @@ def charts_of(job: JobResult, verdicts: Sequence[RankVerdict]) -> dict[str, Char
         if spec := check.chart:
             by_rank = {one.rank: own for one in verdicts for own in one.checks if own.name == check.name}
             if chart := drawers[spec.kind](spec, check, by_rank):
-                charts[check.name] = chart
+                chart.below, charts[check.name] = _by_module(check), chart
     return charts
 
 
@@ -101,6 +102,29 @@ def _lines(spec: ChartSpec, check: Check, by_rank: dict[int, Check]) -> Chart | 
         for step, value in points if len(points) <= _MOST_DOTS else ():
             if value is not None:
                 chart.add_dot(legend[label], f"step {step}: {label} {value:.4g}", step, value)
+    return chart
+
+
+def _by_module(check: Check) -> Chart | None:
+    """For a check that has the series `module`, `module/difference` and `module/limit`."""
+    series = check.series.get("module", []), _numbers(check, "module/difference"), _numbers(check, "module/limit")
+    rows = [(str(name), size, limit) for name, size, limit in zip(*series, strict=False) if size is not None and limit]
+    if not rows:
+        return None
+    legend = {"difference": "series-0", "what rounding explains": "limit", "changed": "bad"}
+    x, y = axes.counting(1, len(rows)), axes.decades([value for row in rows for value in row[1:]])
+    chart = Chart("modules", "Gradient difference by module", "module, in the model's order", "relative", x, y, legend)
+
+    def excess(index: int) -> float:
+        return rows[index][1] / rows[index][2]
+
+    shown = [max(group, key=excess) for group in axes.groups(range(len(rows)), _MOST_STEPS)]
+    chart.add_line("limit", [(index + edge, rows[index][2]) for index in shown for edge in (0.5, 1.5)])
+    for index in shown:
+        name, size, limit = rows[index]
+        chart.add_dot("bad" if size > limit else "series-0", f"{name}: {size:.2g}, limit {limit:.2g}", index + 1, size)
+    largest = sorted(range(len(rows)), key=lambda index: -rows[index][1])[:3]
+    chart.note = f"The largest: {wording.listing(f'{rows[index][0]} ({index + 1})' for index in largest)}."
     return chart
 
 

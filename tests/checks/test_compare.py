@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness.checks.compare.check import Cost
+from harness.checks.compare.costs import Cost
 from harness.errors import UsageError
 
 SCENARIOS = Path(__file__).parents[2] / "scenarios"

@@ -1,0 +1,1 @@
+"""The parts of `compare` that run in the ranks."""
