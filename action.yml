@@ -8,10 +8,12 @@ inputs:
     description: A training script to check with no YAML. Give this or `scenarios`.
   script-args:
     description: The script's own arguments. Quotes group words as in a shell, and nothing is expanded.
+  base:
+    description: A git revision to compare `script` with, in place of checking it, such as a pull request's base.
   job:
     description: Run only this job, as `harness list` names it.
   options:
-    description: More options of `harness run` or `harness check`, split like `script-args`.
+    description: More options of `harness run`, `check` or `diff`, split like `script-args`.
   out:
     description: The folder for the results.
     default: harness-results
@@ -56,6 +58,7 @@ runs:
         INPUT_SCENARIOS: ${{ inputs.scenarios }}
         INPUT_SCRIPT: ${{ inputs.script }}
         INPUT_SCRIPT_ARGS: ${{ inputs.script-args }}
+        INPUT_BASE: ${{ inputs.base }}
         INPUT_JOB: ${{ inputs.job }}
         INPUT_OPTIONS: ${{ inputs.options }}
         INPUT_OUT: ${{ inputs.out }}

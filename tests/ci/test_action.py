@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from small_gpt import SCALE_OFF, SCRIPT, commit, edited, git
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +35,15 @@ def test_a_scripts_failure_is_annotated_on_its_line(runner):
     assert not list(runner.temp.rglob("expanded"))
 
 
+def test_a_pull_request_is_compared_with_a_base_that_the_checkout_lacks(runner):
+    base = commit(runner.temp / "origin", {"train.py": SCRIPT})
+    commit(runner.temp / "origin", {"train.py": edited(SCALE_OFF)})
+    git(runner.workspace, "clone", "--depth=1", (runner.temp / "origin").as_uri(), ".")
+    done = runner.action({"script": "train.py", "base": base, "options": "--steps 3"})
+    assert done.code == 1, done.printed
+    assert "::error file=train.py,line=14,title=FAIL compare" in done.printed
+
+
 @pytest.mark.parametrize(
     ("inputs", "complaint"),
     [
@@ -41,6 +51,7 @@ def test_a_scripts_failure_is_annotated_on_its_line(runner):
         ({"scenarios": "a.yaml", "script-args": "-x"}, "needs the input `script`"),
         ({"scenarios": "a.yaml", "options": "--out=x"}, "give the folder as the input `out`"),
         ({"script": "a.py", "script-args": "'open"}, "cannot be split into words"),
+        ({"scenarios": "a.yaml", "base": "main"}, "the input `base` needs"),
         ({"scenarios": "absent.yaml"}, "absent.yaml"),
     ],
 )
