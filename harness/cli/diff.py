@@ -44,7 +44,7 @@ def diff(
 
         # JSON is YAML, and keeps a revision such as 1e5 from being read as a number.
         keys = [f"checks.compare.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items()]
-        keys.append("checks.compare.match=rounding")
+        keys += ["checks.compare.match=rounding", "checks.liveness.short_epochs=false"]  # those have no base
         flags = [f"{_flag(key)}={value}" for key, value in given.items()]
         try:
             jobs = script_job(script, args, CHECKS, checks=["compare"], overrides=[*keys, *overrides], **options)
