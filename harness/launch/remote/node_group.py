@@ -7,7 +7,7 @@ from typing import Any
 from harness.errors import Unverified
 from harness.evidence.faults import Fault
 from harness.evidence.spec import JobEnv, RunSpec
-from harness.instruments.base import RunAsBase, base_of
+from harness.instruments.base import base_of
 from harness.launch.node_group import Hardware, Message, ranks_per_node
 from harness.launch.remote.connection import wait
 from harness.launch.remote.peer import Peer
@@ -37,7 +37,8 @@ class RemoteNodeGroup:
         return list(map(Hardware.model_validate, answers))
 
     def start(self, spec: RunSpec, job_env: JobEnv) -> None:
-        if base_of(spec) != RunAsBase() and not self._is_for_base:
+        base = base_of(spec)
+        if (base.checkout or base.python or base.image) and not self._is_for_base:
             message = "a base with a revision, a Python or an image of its own can be started only on this machine"
             raise Unverified("unfit_base", message, "Run the comparison without --launcher docker, torchrun or srun.")
         per_node = ranks_per_node(spec, job_env)
