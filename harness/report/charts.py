@@ -113,7 +113,7 @@ def _by_module(check: Check) -> Chart | None:
         return None
     legend = {"difference": "series-0", "what rounding explains": "limit", "changed": "bad"}
     x, y = axes.counting(1, len(rows)), axes.decades([value for row in rows for value in row[1:]])
-    chart = Chart("modules", "Gradient difference by module", "module, in the model's order", "relative", x, y, legend)
+    chart = Chart("modules", "Gradient difference by module", "module", "relative", x, y, legend)
 
     def excess(index: int) -> float:
         return rows[index][1] / rows[index][2]
