@@ -56,6 +56,22 @@ def check_a_script(rounds: int) -> Iterator[Row]:
         yield _faster(f"`harness check {source}`, against one run under torchrun", pair, target)
 
 
+def diff(rounds: int) -> Iterator[Row]:
+    script = Path(shutil.copy(ROOT / "examples/train.py", "."))
+    source = script.read_text()
+    for command in ("init", "add .", "-c user.name=b -c user.email=b@example.invalid commit --message base"):
+        subprocess.run(["git", *command.split()], check=True, capture_output=True)
+    edits = {"identical": "lr=1e-2", "equal up to rounding": "lr=1e-2, fused=True"}
+    for outcome, text in edits.items():
+        script.write_text(source.replace("lr=1e-2", text))
+        ours, checking = (_timed(harness(command, "--out", "out", script)) for command in ("diff", "check"))
+        pair = alternate(ours, checking, rounds)
+        measured = f"{pair.ratio:.2f}x as long: {pair.ours:.1f} against {pair.baseline:.1f} s"
+        yield Row(
+            f"`harness diff` that answers {outcome}, against `harness check`", measured, "1.5x", pair.ratio <= 1.5
+        )
+
+
 def watch(rounds: int) -> Iterator[Row]:
     """The baseline runs in another folder, since the files that it writes would start a check."""
     for source in _SCRIPTS:
@@ -168,5 +184,5 @@ def _faster(work: str, pair: Pair, target: float) -> Row:
 
 BENCHMARKS: dict[str, Benchmark] = {
     benchmark.__name__: benchmark
-    for benchmark in (eight_ranks, six_sizes, check_a_script, watch, overhead, bandwidth, pytest_ranks, answers)
+    for benchmark in (eight_ranks, six_sizes, check_a_script, diff, watch, overhead, bandwidth, pytest_ranks, answers)
 }

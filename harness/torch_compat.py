@@ -130,6 +130,7 @@ pipeline_stage = Private("torch.distributed.pipelining.stage", "_PipelineStageBa
 
 # Modules
 compiled_module = Private("torch._dynamo.eval_frame", "OptimizedModule")
+fallback_random = Private("torch._inductor.config", "fallback_random")
 compiled_call = Private("torch.nn", "Module._compiled_call_impl")
 hooks_with_kwargs = Private("torch.nn", "Module._forward_pre_hooks_with_kwargs", set_in="__init__")
 checkpoint_wrapper = Private("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")

@@ -111,6 +111,35 @@ AllowHostOption = Annotated[
     list[str] | None,
     Option("--allow-host", metavar="HOST", help="Send all of the script's requests to this host. May be repeated."),
 ]
+ScriptArgument = Annotated[
+    str, Argument(metavar="SCRIPT", help="A training script that torchrun would start, or that calls mp.spawn.")
+]
+ArgsArgument = Annotated[list[str] | None, Argument(metavar="ARGS", help="The script's own arguments.")]
+WorldSizeOption = Annotated[
+    str | None, Option(metavar="N", help="The number of ranks, or auto for one on each GPU. Default: 2.")
+]
+BackendOption = Annotated[
+    BackendName | None,
+    Option(
+        case_sensitive=False,
+        help="The torch.distributed backend. Default: auto, which uses the GPUs if there are any.",
+    ),
+]
+StepsOption = Annotated[int | None, Option(metavar="K", help="Stop after K optimizer steps. Default: 20.")]
+GlobalBatchOption = Annotated[
+    int | None,
+    Option(
+        metavar="B",
+        help=(
+            "The number of samples in one step, over all ranks. It fills {global_batch} and {per_rank_batch} in ARGS."
+        ),
+    ),
+]
+TimeoutOption = Annotated[
+    str | None,
+    Option(metavar="TIME", help="Report a hang after this long without a step, batch or collective. Default: 2m."),
+]
+ModuleOption = Annotated[bool, Option("-m", "--module", help="SCRIPT names a module, as with python -m.")]
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -161,6 +190,7 @@ def _harness(
 
     \b
       harness check train.py     check a training script, unedited
+      harness diff train.py      say whether your changes altered its training
       harness scenario.yaml      run the checks that a YAML file lists
     """
 
@@ -222,36 +252,14 @@ def run(
 @app.command(context_settings={"allow_interspersed_args": False})
 def check(
     context: typer.Context,
-    script: Annotated[
-        str, Argument(metavar="SCRIPT", help="A training script that torchrun would start, or that calls mp.spawn.")
-    ],
-    args: Annotated[list[str] | None, Argument(metavar="ARGS", help="The script's own arguments.")] = None,
-    world_size: Annotated[
-        str | None, Option(metavar="N", help="The number of ranks, or auto for one on each GPU. Default: 2.")
-    ] = None,
-    backend: Annotated[
-        BackendName | None,
-        Option(
-            case_sensitive=False,
-            help="The torch.distributed backend. Default: auto, which uses the GPUs if there are any.",
-        ),
-    ] = None,
+    script: ScriptArgument,
+    args: ArgsArgument = None,
+    world_size: WorldSizeOption = None,
+    backend: BackendOption = None,
     checks: ChecksOption = None,
-    steps: Annotated[int | None, Option(metavar="K", help="Stop after K optimizer steps. Default: 20.")] = None,
-    global_batch: Annotated[
-        int | None,
-        Option(
-            metavar="B",
-            help=(
-                "The number of samples in one step, over all ranks. It fills {global_batch} and {per_rank_batch} in"
-                " ARGS."
-            ),
-        ),
-    ] = None,
-    timeout: Annotated[
-        str | None,
-        Option(metavar="TIME", help="Report a hang after this long without a step, batch or collective. Default: 2m."),
-    ] = None,
+    steps: StepsOption = None,
+    global_batch: GlobalBatchOption = None,
+    timeout: TimeoutOption = None,
     out: OutOption = None,
     overrides: OverridesOption = None,
     jobs: JobsOption = None,
@@ -263,7 +271,7 @@ def check(
     cuda_on_cpu: CudaOnCpuOption = None,
     duration: DurationOption = None,
     watch: WatchOption = False,
-    is_module: Annotated[bool, Option("-m", "--module", help="SCRIPT names a module, as with python -m.")] = False,
+    is_module: ModuleOption = False,
 ) -> None:
     """Check a training script, without a scenario file.
 
@@ -304,6 +312,70 @@ def check(
         )
 
     raise typer.Exit(execute(load, out, LauncherName.local.value, baseline, watch, early_servers=2))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def diff(
+    context: typer.Context,
+    script: ScriptArgument,
+    args: ArgsArgument = None,
+    base: Annotated[
+        str | None, Option(metavar="REV", help="Compare with this git revision. Default: HEAD, if no base is given.")
+    ] = None,
+    base_python: Annotated[
+        str | None, Option(metavar="PATH", help="Run the base with this Python. It needs torch, but not the harness.")
+    ] = None,
+    base_image: Annotated[str | None, Option(metavar="NAME", help="Run the base in this container image.")] = None,
+    base_args: Annotated[
+        str | None, Option(metavar="TEXT", help="Give the base these arguments in place of ARGS.")
+    ] = None,
+    world_size: WorldSizeOption = None,
+    backend: BackendOption = None,
+    steps: StepsOption = None,
+    global_batch: GlobalBatchOption = None,
+    timeout: TimeoutOption = None,
+    out: OutOption = None,
+    overrides: OverridesOption = None,
+    jobs: JobsOption = None,
+    strict: StrictOption = False,
+    accept: AcceptOption = None,
+    allow_write: AllowWriteOption = None,
+    allow_host: AllowHostOption = None,
+    cuda_on_cpu: CudaOnCpuOption = None,
+    watch: WatchOption = False,
+    is_module: ModuleOption = False,
+) -> None:
+    """Say whether a commit, an upgrade or a flag changed the training.
+
+    The script is compared with its base step by step. It is identical, equal up to rounding, or changed, and a change
+    is named by its step, operator and line. Speed and memory are given as ratios, and fail only with --strict.
+    """
+    from harness.cli.diff import diff as compare
+    from harness.cli.running import warn_of_misplaced_options
+
+    if args and not is_module:
+        warn_of_misplaced_options(Path(script), args, {name for one in context.command.params for name in one.opts})
+    code = compare(
+        script,
+        args or (),
+        {"base": base, "base_python": base_python, "base_image": base_image, "base_args": base_args},
+        overrides or (),
+        out,
+        watch,
+        world_size=world_size,
+        steps=steps,
+        global_batch=global_batch,
+        timeout=timeout,
+        only=jobs or (),
+        strict=strict,
+        accept=accept or (),
+        allow_write=allow_write or (),
+        allow_host=allow_host or (),
+        is_module=is_module,
+        cuda_on_cpu=cuda_on_cpu.value if cuda_on_cpu else None,
+        backend=backend.value if backend else None,
+    )
+    raise typer.Exit(code)
 
 
 @app.command("list")

@@ -67,6 +67,7 @@ class Invocation:
     allow_host: tuple[str, ...] = ()
     text: str | None = None  # a scenario that came from no file
     among_others: bool = False  # its scenario has more jobs
+    command: str = "check"  # that was given the script
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def rerun_command(job: Job, check_name: str, further: Sequence[str] = ()) -> str
     asked = job.invocation
     # `liveness` has no run of its own: it watches those of the other checks.
     checks = asked.checks if check_name == ALWAYS else (check_name,)
-    options = ["--checks", ",".join(checks)] if checks else []
+    options = ["--checks", ",".join(checks)] if checks and asked.command == "check" else []
     given = list(asked.options)
     if "--backend" in given and any(word.startswith("backend=") for word in further):
         at = given.index("--backend")
@@ -51,7 +51,7 @@ def rerun_command(job: Job, check_name: str, further: Sequence[str] = ()) -> str
         if asked.is_module:
             options.append("-m")
         return shlex.join(
-            ["harness", "check", *options, _path(asked.script[0]), *map(secrets.mask_word, asked.script[1:])]
+            ["harness", asked.command, *options, _path(asked.script[0]), *map(secrets.mask_word, asked.script[1:])]
         )
     if job.source:
         return shlex.join(["harness", "run", _path(str(job.source)), *options])
