@@ -24,7 +24,15 @@ from harness.evidence.spec import RunSpec
 from harness.instruments.faults import InjectFaults
 from harness.instruments.layout import Joins, Layout
 from harness.instruments.operators import TraceOperators
-from harness.instruments.replay import Comparison, Recorded, RecordForReplay, Replay, Replayed, ReplayRanks
+from harness.instruments.replay import (
+    Comparison,
+    LacksTensors,
+    Recorded,
+    RecordForReplay,
+    Replay,
+    Replayed,
+    ReplayRanks,
+)
 from harness.judging import operators
 from harness.judging.base import Runs
 from harness.judging.extra_runs import unanswered
@@ -200,8 +208,12 @@ def recording_spec(
     max_bytes: int | None = None,
     with_draws: bool = False,
 ) -> RunSpec:
-    """Returns the spec of a run that records. That is the main run's, if it records already and nothing is switched."""
-    if not (switches or with_draws) and all(runs.main.has(kind) for kind in (RecordForReplay, *map(type, recorders))):
+    """Returns the spec of a run that records.
+
+    That is the main run's, if it records already, nothing is switched, and no replay has lacked tensors in it.
+    """
+    may_be_main = not (switches or with_draws or any(map(lacks_tensors, runs.so_far)))
+    if may_be_main and all(runs.main.has(kind) for kind in (RecordForReplay, *map(type, recorders))):
         return runs.main
     # Each recording has a folder of its own, since another check may still need an earlier one.
     described = repr(
@@ -212,6 +224,10 @@ def recording_spec(
     recorder = RecordForReplay(folder=folder, max_bytes=max_bytes, with_draws=with_draws)
     program = training_program(job, runs.job_env).with_instruments(*recorders, recorder, faults, *switches)
     return RunSpec(name="recording", world_size=job.world_size, program=program, counts_for_liveness=False)
+
+
+def lacks_tensors(replayed: Run) -> bool:
+    return any(rank.all(LacksTensors) for rank in replayed.ranks)
 
 
 def _errors(comparison: Comparison, unmatched: list[str]) -> Iterator[tuple[Literal["gradient", "update"], str, float]]:

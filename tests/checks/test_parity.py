@@ -447,3 +447,19 @@ def test_loss_of_a_built_in_workload_is_compared(run):
 def test_a_model_that_fits_only_on_several_ranks_is_unverified(train):
     ran = train(["parity"], before="if world == 1: raise torch.OutOfMemoryError('CUDA out of memory')")
     assert ran.unverified("parity") == "reference_too_large"
+
+
+@pytest.mark.parametrize(
+    ("scale", "status", "records_again"),
+    [
+        ("1", "pass", False),
+        ("world", "fail", False),
+        ("1 + (step > 2) * world", "fail", True),
+        ("1 + 2e-7 * rank", "pass", True),
+    ],
+)
+def test_checksums_decide_while_the_bits_agree(train, monkeypatch, scale, status, records_again):
+    monkeypatch.setattr("harness.checks.parity.check._MOST_BYTES_IN_FULL", 1)
+    loss = f"loss = F.cross_entropy(model(x), y); loss.register_hook(lambda one, by={scale}: one * by)"
+    ran = train(["parity"], **WIDE | {"loss": loss, "end": "print('done')", "setup": "print('began')"})
+    assert (ran.job.check("parity").status, "run 'recording'" in ran.log(0)) == (status, records_again), str(ran)

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from harness.errors import UsageError
-
 from harness.launch import limits
 
 pytestmark = pytest.mark.slow

@@ -34,6 +34,7 @@ from harness.scenario.job import Job
 from harness.scenario.options import Options
 
 _OF_A_FAILED_RUN = ("anchored_run_failed", "extra_run_failed", "no_reference", "no_scratch_space")
+_MOST_BYTES_IN_FULL = 512 << 20
 
 
 class ParityOptions(Options):
@@ -47,7 +48,11 @@ def recorders(job: Job, options: ParityOptions, job_env: JobEnv) -> Iterator[Rec
         yield from (*trial.RECORDERS, RecordMicroBatches())
         # Recording would disturb the timing of a GPU's steps, and the memory that `compare` measures.
         if job_env.device == "cpu" and "compare" not in job.checks:
-            yield RecordForReplay(folder=replay.SHARED_FOLDER, max_bytes=options.max_scratch)
+            # Two numbers add up alike in either order, so the copies of two ranks usually get the ranks' very bits.
+            checksums_above = _MOST_BYTES_IN_FULL if job.is_script and job.world_size == 2 else None
+            yield RecordForReplay(
+                folder=replay.SHARED_FOLDER, max_bytes=options.max_scratch, checksums_above=checksums_above
+            )
 
 
 def next_runs(job: Job, options: ParityOptions, runs: Runs) -> Iterator[RunSpec]:
@@ -74,6 +79,13 @@ def judge(job: Job, options: ParityOptions, runs: Runs) -> Judging:
 
 
 def _compare(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
+    try:
+        return _compare_recording(job, options, runs)
+    except trial.NeedsAllTensors:
+        return _compare_recording(job, options, runs)
+
+
+def _compare_recording(job: Job, options: ParityOptions, runs: Runs) -> Judgement:
     if job.world_size == 1:
         return skipped("one_rank", "a single rank needs no comparison with one process")
     main = get_training_run(runs, runs.main)

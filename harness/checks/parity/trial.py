@@ -43,6 +43,10 @@ RECORDERS = (
 )
 
 
+class NeedsAllTensors(Exception):
+    """The recording's checksums do not settle the comparison, so it must begin again with one that has the tensors."""
+
+
 class Recording(replay.Recording):
     """A recording of the ranks, with what `parity` needs to know of their precision and layout."""
 
@@ -140,6 +144,8 @@ class Trial:
 
     def unfinished(self) -> Unverified | None:
         """Returns a reason if either run ended early, so that some steps could not be compared."""
+        if replay.lacks_tensors(self.reference):
+            raise NeedsAllTensors
         if failure := self.recording.failure():
             return failure
         taken = min(len(copy.steps) for copy in self.reference.ranks)
@@ -256,4 +262,8 @@ def in_full_precision(
 def _replay(recording: Recording, how: Replay, name: str, steps: int | None = None) -> Trial:
     if not recording.steps:
         raise recording.failure() or Unverified("no_steps", "a rank took no optimizer step in the recorded run")
-    return Trial(recording, how, recording.replay(name, how=how, steps=steps))
+    reference = recording.replay(name, how=how, steps=steps)
+    # The copies' first steps may already show a fault, so `unfinished` decides for them.
+    if replay.lacks_tensors(reference) and not (name == "copies" and all(copy.steps for copy in reference.ranks)):
+        raise NeedsAllTensors
+    return Trial(recording, how, reference)

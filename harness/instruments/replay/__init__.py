@@ -13,6 +13,13 @@ class RecordForReplay(Recorder, UsesScratch):
 
     max_bytes: int | None = None  # on each node; at most half of the free space in any case
     with_draws: bool = False  # of random numbers; that slows every operator down
+    # If the gradients and updated weights would take more than this, only checksums are kept of them, apart from the
+    # first step's gradients. That serves a replay for as long as it gets the same bits.
+    checksums_above: int | None = None
+
+
+class LacksTensors(Kind):
+    """From a replay that has stopped, because it needs a tensor of which only the checksum was kept."""
 
 
 class Part(Record):

@@ -1,6 +1,7 @@
 """Records what a rank trains on and what it gets, for `parity` to replay."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -68,6 +69,7 @@ class ReplayRecorder(Listener[RecordForReplay]):
         self._idle: dict[str, int] = {}  # loader or call -> its events since the last backward pass
         self._before: dict[int, Stored] = {}  # each parameter as this step first saw it
         self._call: RecordedCall | None = None
+        self._keeps_checksums = False
         self._note_random("start")
         if self.options.with_draws:
             DrawHook(self.observer, self._note_draw)
@@ -151,7 +153,10 @@ class ReplayRecorder(Listener[RecordForReplay]):
     def before_step(self, optimizer: Optimizer) -> None:
         self._note_training()
         gradients = tensors.gradients_of(self.observer.optimized)
-        self._step.gradients = {name: self._writer.store(g, replicated=True) for name, g in gradients.items()}
+        in_all = 2 * self.observer.program.steps * sum(one.numel() * one.itemsize for one in gradients.values())
+        self._keeps_checksums |= in_all > (self.options.checksums_above or math.inf)
+        checksum_only = self._keeps_checksums and self.observer.has_stepped
+        self._step.gradients = {name: self._writer.store(g, True, checksum_only) for name, g in gradients.items()}
         named = self.observer.names.parameters().items()
         self._step.by_name = {name: self._before[id(one)] for name, one in named if id(one) in self._before}
         self._before = {}
@@ -165,8 +170,9 @@ class ReplayRecorder(Listener[RecordForReplay]):
 
     @_while_there_is_room
     def after_step(self, optimizer: Optimizer) -> None:
-        self._weights.clear()
-        self._step.weights = {name: self._weight(parameter) for name, parameter in self.observer.optimized.items()}
+        self._step.weights = {
+            name: self._writer.store(one, True, self._keeps_checksums) for name, one in self.observer.optimized.items()
+        }
         self._weights.clear()
         self._before.clear()
         for forward, key, recorded in self._in_eval_mode:

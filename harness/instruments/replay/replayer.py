@@ -4,6 +4,7 @@ With the ranks' gradients and settings, the one process's update must give the r
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +18,16 @@ from torch.utils.data import DataLoader
 
 from harness.evidence.record import Kind
 from harness.instruments.loss_terms import graph
-from harness.instruments.replay import Comparison, Difference, Replay, Replayed, places, recording, storage
+from harness.instruments.replay import (
+    Comparison,
+    Difference,
+    LacksTensors,
+    Replay,
+    Replayed,
+    places,
+    recording,
+    storage,
+)
 from harness.instruments.replay.ranks_step import RanksStep
 from harness.instruments.replay.recording import RecordedCall, StepRecording, Stored
 from harness.rank import names, tensors
@@ -42,7 +52,7 @@ class Replayer(Listener[ReplayT]):
 
     def install(self) -> None:
         self.folder = Path(self.observer.assignment.scratch, self.options.folder)
-        self.reader = storage.Reader(self.folder)
+        self.reader = storage.Reader(self.folder, self._stop_for_lack)
         self.places = places.Places(self.observer)
         self.record = Replayed()
         self._step = RanksStep(self.folder, self.options, 1)
@@ -57,6 +67,10 @@ class Replayer(Listener[ReplayT]):
         self._own_settings: list[tuple[dict[str, Any], str, Any]] = []
         self._unperturbed: dict[int, tuple[Tensor, Tensor]] = {}
         self._signs = torch.Generator().manual_seed(self.options.perturbation_seed)
+
+    def _stop_for_lack(self) -> None:
+        self.observer.note(LacksTensors())
+        self.observer.stop_run()
 
     def of_rank(self, rank: int) -> StepRecording:
         return self._step.of_rank(rank)
@@ -263,6 +277,8 @@ class Replayer(Listener[ReplayT]):
         if holder is None:
             return
         stored = self.of_rank(holder).gradients.get(name)
+        if stored and stored.offsets is None and parameter.grad is not None and _is_same(parameter.grad, stored):
+            return
         whole = self._whole(lambda step: step.gradients.get(name), holder)
         if stored is None:
             parameter.grad = None
@@ -294,9 +310,14 @@ class Replayer(Listener[ReplayT]):
         for rank, part in stored.items():
             if part and not part.opaque and part.whole == list(whole.shape):
                 if (key := (part.key, *(part.offsets or ()))) not in known:
-                    known[key] = difference(self.reader.load(part), storage.part_of(whole, part))
+                    known[key] = self._difference(storage.part_of(whole, part), part)
                 found[rank] = known[key]
         return found
+
+    def _difference(self, own: Tensor, stored: Stored) -> Difference:
+        if _is_same(own, stored) and own.is_floating_point() and math.isfinite(norm := float(tensors.fast_norm(own))):
+            return Difference(error=0, reference=norm**2, own=norm**2)
+        return difference(self.reader.load(stored), own)
 
     def _perturb(self, model: nn.Module) -> None:
         for parameter in names.parameters_in(model).values():
@@ -334,6 +355,17 @@ def difference(own: Tensor, reference: Tensor) -> Difference:
 def holds(part: Tensor, stored: Stored) -> bool:
     """Whether the tensor already has the stored value. Hashing it is faster than loading that value."""
     return stored.shape == list(part.shape) and storage.key_of(tensors.raw(part.permute(stored.order))) == stored.key
+
+
+def _is_same(own: Tensor, stored: Stored) -> bool:
+    """Whether it has the stored bits, so that nothing need be loaded. On a GPU, hashing would cost as much."""
+    is_plain = type(own) is Tensor and own.layout == torch.strided and tensors.device_of(own).type == "cpu"
+    return (
+        is_plain
+        and not (stored.parts or stored.sparse)
+        and tensors.dtype_name(own.dtype) == stored.dtype
+        and holds(own, stored)
+    )
 
 
 def _has_elements(stored: Stored | None) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from harness.instruments.replay.recording import Stored, path_of
 from harness.rank import flat_shards, tensors
 
 _OWN_FILE_FROM = 64 << 10  # bytes; smaller tensors share a file for each rank and step
+_NO_FILE = "-"
 
 
 class NoRoom(Exception):
@@ -37,7 +38,7 @@ class Writer:
         self._files: dict[str, str] = {}  # key -> file, for this step and for the one before
         self._earlier_files: dict[str, str] = {}
 
-    def store(self, tensor: Tensor, replicated: bool = False) -> Stored:
+    def store(self, tensor: Tensor, replicated: bool = False, checksum_only: bool = False) -> Stored:
         """`replicated`: the other ranks hold the same, unless it is a shard. Raises NoRoom."""
         info, part = tensors.describe(tensor), tensors.dense(tensor)
         order = sorted(range(part.dim()), key=lambda dim: -part.stride()[dim])
@@ -45,8 +46,11 @@ class Writer:
         key = key_of(content)
         if not (file := self._files.get(key) or self._earlier_files.get(key)):
             is_shared = replicated and not info.sharded and content.size >= _OWN_FILE_FROM
-            self._claim_room(content.size * (1 if is_shared else self._ranks_on_node))
-            file = self._write(key, content)
+            if checksum_only and is_shared:
+                file = _NO_FILE
+            else:
+                self._claim_room(content.size * (1 if is_shared else self._ranks_on_node))
+                file = self._write(key, content)
         self._files[key] = file
         summands, divisor = tensors.summands_of(tensor)
         return Stored(
@@ -101,14 +105,17 @@ class Writer:
 
 
 class Reader:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, when_lacking: Callable[[], object] = lambda: None) -> None:
+        """`when_lacking` is called for a tensor of which only the checksum was kept, and should not return."""
+        self._folder, self._when_lacking = folder, when_lacking
         self._open_shared = functools.lru_cache(16)(self._open)
 
     def load(self, stored: Stored) -> Tensor:
         """A new tensor on the CPU."""
         if stored.parts:
             return functools.reduce(Tensor.add_, map(self.load, stored.parts)).div_(stored.divisor)
+        if stored.file == _NO_FILE:
+            self._when_lacking()
         in_memory = [stored.shape[dim] for dim in stored.order]
         loaded = torch.empty(in_memory, dtype=getattr(torch, stored.dtype), device="cpu")
         if loaded.numel():
