@@ -453,7 +453,7 @@ def test_a_model_that_fits_only_on_several_ranks_is_unverified(train):
     ("scale", "status", "records_again"),
     [
         ("1", "pass", False),
-        ("world", "fail", False),
+        ("world**0.5", "fail", False),
         ("1 + (step > 2) * world", "fail", True),
         ("1 + 2e-7 * rank", "pass", True),
     ],
