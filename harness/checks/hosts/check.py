@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
@@ -21,12 +21,11 @@ from harness.judging.base import (
     skipped,
     unverified,
 )
+from harness.judging.gpu_health import gpu_findings
 from harness.judging.ranks import group_ranks_by, minority
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
 from harness.scenario.options import OneOrMany, Options
-
-_RESET = "Drain the host and reset the GPU. If the error comes back, replace the GPU."
 
 
 class HostsOptions(Options):
@@ -122,35 +121,9 @@ def _without_rank(job: Job, run: Run, nodes: Sequence[NodeFacts]) -> Iterator[Fi
 
 
 def _of_gpu(node: NodeFacts, gpu: dict[str, Any]) -> Iterator[Finding]:
-    def finding(code: str, problem: str, hint: str, severity: Literal["error", "warning"] = "error") -> Finding:
-        uuid = gpu.get("uuid")
-        rank = next((rank.rank for rank in node.ranks if uuid and rank.environment.get("gpu_uuid") == uuid), None)
-        return Finding(
-            code=code,
-            severity=severity,
-            message=f"GPU {gpu['index']} of {node.host}{f' ({uuid})' if uuid else ''} {problem}",
-            rank=rank,
-            host=node.host,
-            device=f"GPU {gpu['index']}",
-            hint=hint,
-        )
-
-    if "lost" in gpu:
-        yield finding("gpu_lost", f"does not answer: {gpu['lost']}", f"Look for an Xid in `dmesg`. {_RESET}")
-    if errors := gpu.get("ecc_errors"):
-        yield finding(
-            "ecc_errors", f"has had {wording.count(errors, 'uncorrected ECC error')} since its last reset", _RESET
-        )
-    if gpu.get("unmapped_rows"):
-        yield finding("rows_not_remapped", "has bad memory that is not yet remapped or retired", _RESET)
-    if gpu.get("needs_recovery"):
-        yield finding("needs_recovery", "must be recovered, as its driver says", f"`nvidia-smi -q` shows how. {_RESET}")
-    if causes := gpu.get("throttled_by"):
-        yield finding(
-            "throttled", f"is throttled by {wording.listing(causes)}", "Look at its cooling and its power supply."
-        )
-    elif gpu.get("is_hot"):
-        yield finding("runs_hot", "has lowered its clock to stay cool", "Look at its cooling.", "warning")
+    uuid = gpu.get("uuid")
+    rank = next((rank.rank for rank in node.ranks if uuid and rank.environment.get("gpu_uuid") == uuid), None)
+    return gpu_findings(gpu, node.host, rank)
 
 
 def _is_up(port: dict[str, str]) -> bool:
