@@ -10,6 +10,7 @@ from harness.judging.ranks import group_ranks_by, minority
 from harness.judging.training import MAIN
 from harness.results.verdict import Finding
 
+UNKNOWN_EXIT_CODE = 256  # of a rank that is another program's child, and was reaped before the harness could look
 _PLACES_TOLD = 3
 _ONLY_ONCE = (
     "A second run got further. Look for a race between the ranks, or for a file that the first run left behind."
@@ -304,6 +305,8 @@ def failure(rank: RankEvidence, plural: bool = False) -> tuple[str, str]:
     if rank.ended and rank.ended.how == "exited":
         return "rank_exited", f"called {rank.ended.message}{_at(rank)}"
     code = rank.exited.code if rank.exited else 0
+    if code == UNKNOWN_EXIT_CODE:
+        return "rank_exited", f"died without a Python exception{_at(rank)}"
     if code >= 0:
         return "rank_exited", f"exited with code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"

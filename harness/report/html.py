@@ -42,8 +42,13 @@ def render(summary: Summary, folder: Path) -> str:
     }
     check_names = list(dict.fromkeys(check.name for job in summary.jobs for check in job.checks))
     page = _templates().get_template("report.html.j2")
+    is_running = not summary.merged and any(job.running for job in summary.jobs)
+    # That a job has not ended yet is no problem to lead the page with.
+    problems = [one for one in outline.problems(summary) if not (one.job.running and one.label == "unverified")]
     return printable(
-        page.render(summary=summary, sections=sections, check_names=check_names, problems=outline.problems(summary))
+        page.render(
+            summary=summary, sections=sections, check_names=check_names, problems=problems, is_running=is_running
+        )
     )
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +19,14 @@ from harness.report import outline
 from harness.report.writing import write_reports
 from harness.results import files
 from harness.results.folder import ResultsFolder
-from harness.results.verdict import Check, Finding, JobResult, Summary, exit_code, worst
+from harness.results.verdict import Check, Finding, JobResult, RankVerdict, Summary, exit_code, worst
 
 _OF_A_LOST_JOB = "liveness"  # the check that every job has
 _NO_RESULTS = "no_results"
 _REPEAT_SUFFIX = re.compile(r"~\d+$")
+
+# Judges a job anew from its ranks' verdicts, which several nodes have written.
+Join = Callable[[JobResult, Sequence[RankVerdict]], tuple[JobResult, list[RankVerdict]]]
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,21 @@ class ExpectedJob(BaseModel):
     backend: str = ""
 
 
-def merge(dirs: Sequence[Path], *, expect: Path | None = None, out: Path | None = None) -> tuple[Summary, Path]:
+def merge(
+    dirs: Sequence[Path], *, expect: Path | None = None, out: Path | None = None, join: Join | None = None
+) -> tuple[Summary, Path]:
     """Copies the results below `dirs` into one folder, writes its reports, and returns its summary and its path."""
     expected = _read_expected(Path(expect)) if expect else []
     sources = _sources([Path(folder) for folder in dirs], out, must_exist=not expected)
     flaws = [source.flaw for source in sources if source.flaw]
     with ResultsFolder.open(out) as results:
         jobs: dict[str, JobResult] = {}
-        for origin, job in _distinct_jobs(sources):
+        found = list(_distinct_jobs(sources))
+        for origin, job, joined in _joined(found, join) if join else ((*one, None) for one in found):
             names = itertools.chain([job.name], (f"{job.name}~{number}" for number in itertools.count(2)))
             copy = job.model_copy(update={"name": next(name for name in names if name not in jobs)})
             jobs[copy.name] = copy
-            flaws += _copy_job(origin, job.name, copy, results)
+            flaws += _copy_job(origin, job.name, copy, results, joined)
         for entry in expected:
             jobs.setdefault(entry.job, _missing(entry))
         summary = _summarize(list(jobs.values()), sources, flaws)
@@ -99,7 +105,31 @@ def _distinct_jobs(sources: list[EarlierRun]) -> Iterator[tuple[Path, JobResult]
             yield folder, job
 
 
-def _copy_job(origin: Path, name: str, copy: JobResult, results: ResultsFolder) -> list[str]:
+def _joined(
+    found: list[tuple[Path, JobResult]], join: Join
+) -> Iterator[tuple[Path, JobResult, list[RankVerdict] | None]]:
+    """The parts of one job become one. A second look at a rank starts another, so that it hides no earlier one."""
+    wholes: list[tuple[Path, JobResult, dict[int, RankVerdict]]] = []
+    for origin, job in found:
+        own: dict[int, RankVerdict] = {}
+        if job.part_of:
+            with suppress(HarnessError):  # copying the job tells of a damaged file
+                verdicts = files.read_verdicts(origin, job.name)
+                own = {one.rank: one for one in verdicts if one.rank < job.world_size and "seen" in one.environment}
+        fitting = (ranks for _, other, ranks in wholes if other.part_of == job.part_of and not ranks.keys() & own)
+        if not own:
+            yield origin, job, None
+        elif (ranks := next(fitting, None)) is not None:
+            ranks.update(own)
+        else:
+            wholes.append((origin, job, own))
+    for origin, job, ranks in wholes:
+        yield origin, *join(job, list(ranks.values()))
+
+
+def _copy_job(
+    origin: Path, name: str, copy: JobResult, results: ResultsFolder, joined: list[RankVerdict] | None
+) -> list[str]:
     """Returns what is wrong with the job's files."""
     for log in files.by_rank(files.job_folder(origin, name) / files.LOGS, files.RANK_LOG).values():
         if log.is_file() and not log.is_symlink():
@@ -107,7 +137,7 @@ def _copy_job(origin: Path, name: str, copy: JobResult, results: ResultsFolder) 
             with files.writing(target):
                 shutil.copyfile(log, target)
     try:
-        verdicts = files.read_verdicts(origin, name)
+        verdicts = joined or files.read_verdicts(origin, name)
     except HarnessError as error:
         return [str(error)]
     results.write_job(copy, [verdict.model_copy(update={"job": copy.name}) for verdict in verdicts])

@@ -1,6 +1,9 @@
-"""`metrics.prom`, for node_exporter's textfile collector."""
+"""`metrics.prom`, for node_exporter's textfile collector, and the endpoint of `harness monitor`."""
 
+import socket
+import threading
 from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import get_args
@@ -46,3 +49,47 @@ def render(summary: Summary) -> bytes:
             for labels, count in Counter((f.code, f.severity, f.rank, f.host, f.device) for f in counted).items():
                 put(found, count, job.name, check.name, *labels)
     return generate_latest(registry)
+
+
+def render_live(values: Iterable[tuple[str, int | None, str, float]]) -> bytes:
+    """Each value comes with its name, and with its rank and host unless it is of the whole job."""
+    from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+    registry = CollectorRegistry()
+    of_job = Gauge("harness_live_job", "Of the running job, over its last steps.", ["name"], registry=registry)
+    labels = ["name", "rank", "host"]
+    of_rank = Gauge("harness_live_rank", "Of a running rank, over its last steps.", labels, registry=registry)
+    for name, rank, host, value in values:
+        (of_job.labels(name) if rank is None else of_rank.labels(name, rank, one_line(host))).set(value)
+    return generate_latest(registry)
+
+
+def serve(host: str, port: int, page: Callable[[], bytes]) -> int:
+    """Answers every GET with the page, from a thread. Returns the port, or raises OSError."""
+    from http.server import BaseHTTPRequestHandler
+    from socketserver import ThreadingTCPServer
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            body = page()
+            self.send_response(200)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: object) -> None:
+            """Standard error is shared with the job."""
+
+    class Server(ThreadingTCPServer):  # HTTPServer would ask a name server for its own name
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            """A scraper that hangs up is no news."""
+
+    server = Server((host, port), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return int(server.server_address[1])

@@ -94,3 +94,37 @@ no_runs:
     No other check started a rank.
   remedy: >-
     Add a check that applies to this job.
+no_progress:
+  kind: warning
+  cause: >-
+    Under `harness monitor`, the job has made no progress for a long time, but a rank is still at work or could not be
+    watched.
+  remedy: >-
+    Look at the line that the finding names, for a loop that never ends. Start the monitor on every node.
+undecided:
+  kind: unverified
+  cause: >-
+    `harness diagnose` saw a rank run while others waited, or saw only ranks that wait for another node or a busy
+    GPU.
+  remedy: >-
+    Look again with a longer `--duration`. On several nodes, run it on each and merge the results with `harness
+    report`.
+no_permission:
+  kind: unverified
+  cause: >-
+    The system does not let `harness diagnose` read the job's processes.
+  remedy: >-
+    Run it as root, or with the capability SYS_PTRACE in a container. For your own processes,
+    `kernel.yama.ptrace_scope=0` is enough.
+no_stack:
+  kind: unverified
+  cause: >-
+    py-spy is not installed, or could not read a rank's stack.
+  remedy: >-
+    Run `pip install --upgrade py-spy`.
+judged_elsewhere:
+  kind: skipped
+  cause: >-
+    This node's monitor sent what it saw to the monitor beside rank 0.
+  remedy: >-
+    Read that node's results.

@@ -24,3 +24,17 @@ not_timed:
     The script took only one step, which could not be timed. If you set a minimum, the check is unverified.
   remedy: >-
     Let it take at least 2 steps.
+slowed_down:
+  kind: warning
+  cause: >-
+    Under `harness monitor`, a step has taken a quarter longer than it once did for a minute, and no single rank is to
+    blame.
+  remedy: >-
+    Compare the whole step with the ranks' own work in the report. Longer waits point to the network, and longer work
+    to the data, the storage or the GPUs' clocks.
+memory_grows:
+  kind: warning
+  cause: >-
+    Under `harness monitor`, the least memory that a rank holds has kept rising for minutes.
+  remedy: >-
+    Look for a list or a sum that keeps each step's tensors. A cache that is still filling looks the same.

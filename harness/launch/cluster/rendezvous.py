@@ -41,7 +41,7 @@ def receive_callers(cluster: ClusterEnv, callers: dict[int, Caller]) -> None:
         while len(callers) < cluster.nodes - 1 and (left := deadline - time.monotonic()) > 0:
             wait(strangers, left, listener)
             with suppress(BlockingIOError, ConnectionError):
-                strangers.append(_keep_alive_over(listener.accept()[0]))
+                strangers.append(keep_alive_over(listener.accept()[0]))
             strangers = [
                 connection
                 for connection in strangers
@@ -56,7 +56,7 @@ def call_node_0(cluster: ClusterEnv, facts: Facts) -> NodeConnection:
     port = int(_port_in_store(cluster)) if cluster.has_store else cluster.port
     while True:
         try:
-            connection = _keep_alive_over(socket.create_connection((cluster.address, port), timeout=10))
+            connection = keep_alive_over(socket.create_connection((cluster.address, port), timeout=10))
         except OSError as error:
             if time.monotonic() < deadline:
                 time.sleep(0.2)
@@ -80,18 +80,22 @@ def _introduced(connection: NodeConnection, cluster: ClusterEnv, callers: dict[i
 
 
 def _listen(cluster: ClusterEnv) -> socket.socket:
-    """On every interface, since node 0 may resolve its own name otherwise than the other nodes do."""
     port = 0 if cluster.has_store else cluster.port
     try:
-        if _is_loopback(cluster.address):
-            family = socket.AF_INET6 if ":" in cluster.address else socket.AF_INET
-            return socket.create_server((cluster.address, port), family=family, backlog=socket.SOMAXCONN)
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+        return listen_for(cluster.address, port)
     except OSError as error:
         message = f"node 0 cannot listen on port {port}: {error.strerror}"
         raise Unverified("no_port", message, "Set MASTER_PORT to a free port, on every node.") from error
+
+
+def listen_for(address: str, port: int) -> socket.socket:
+    """On every interface unless `address` is loopback, since node 0 may resolve its name otherwise than others do."""
+    if _is_loopback(address):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
 
 
 def _is_loopback(address: str) -> bool:
@@ -101,7 +105,7 @@ def _is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
-def _keep_alive_over(connected: socket.socket) -> NodeConnection:
+def keep_alive_over(connected: socket.socket) -> NodeConnection:
     with suppress(OSError):  # it may have been reset already
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEP_ALIVE.items():
