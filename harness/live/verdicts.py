@@ -50,7 +50,9 @@ def build(
     kept = ("status", "reason", "message", "findings", "metrics", "series", "chart")
     checks = [Check(name=name, **{key: getattr(one, key) for key in kept}) for name, one in judgements.items()]
     status = worst(check.status for check in checks)
-    job = job.model_copy(update={"status": status, "checks": checks, "environment": environments.get(0, {})})
+    # The harness chooses neither seed nor determinism for a real job, and an empty mode keeps both off the page.
+    changes = {"status": status, "checks": checks, "environment": environments.get(0, {}), "determinism": ""}
+    job = job.model_copy(update=changes)
     brief = [check.model_copy(update={"findings": list(map(_with_few_ranks, check.findings))}) for check in checks]
     verdicts = [
         RankVerdict(

@@ -18,7 +18,10 @@ from harness.report import write_reports
 from harness.results.folder import ResultsFolder
 from harness.results.verdict import JobResult, Placement, RankVerdict, Summary
 
-_BY_AGE = "The launcher gave the ranks no number that can be read, so they are numbered in the order of their start."
+_BY_AGE = (
+    "The launcher gave the ranks no number that can be read, so they are numbered in the order of their start, and any "
+    "on other nodes are unknown."
+)
 
 
 def diagnose(launcher: int | None, out: Path | None, seconds: float) -> tuple[Summary, Path]:

@@ -38,8 +38,8 @@ def judge(seen: Mapping[int, Sighting], world_size: int) -> Judgement:
         return passed(f"no hang: {wording.ranks(writing)} kept {usage.MOVING_DATA}", wording.sentence(places))
     if len(active) == sum(one.pid > 0 for one in seen.values()) and any(one.has_moved for one in seen.values()):
         return passed(f"no hang: {wording.ranks(active)} kept moving for {seconds:g} s", wording.sentence(places))
-    if active:
-        message = f"{wording.ranks(active)} kept running, but no step was seen in {seconds:g} s: {places}"
+    if running := active or (list(seen) if all(one.has_woken for one in seen.values()) else []):
+        message = f"{wording.ranks(running)} kept running, but no step was seen in {seconds:g} s: {places}"
         return unverified("undecided", message, f"That may be long work, or a loop that never ends. {_LOOK_LONGER}")
     if len(waiting) == len(seen) and any(one.may_wait_for_gpu for one in seen.values()) and seconds < _LONGEST_STEP:
         message = f"the ranks stood still for {seconds:g} s, but a GPU may be at work: {places}"

@@ -27,6 +27,7 @@ class Sighting(Record):
     seconds: float = 0
     position: Position = Position()
     has_moved: bool = False  # its stack changed
+    has_woken: bool = False  # it ran at all, if only between two looks
     work: str = ""
     may_wait: bool = False
     may_wait_for_gpu: bool = False  # for its own GPU's work, and not for another rank
@@ -87,6 +88,7 @@ def _look_at(process: RankProcess, pids: list[int], seconds: float) -> Sighting:
     is_still = not (sighting.has_moved or stacks.is_compiling(stack))
     spins = process.is_on_gpu and is_still and is_busy
     sighting.may_wait = is_still and (spins or stacks.may_wait(stack))
+    sighting.has_woken = not spins and now.thread_cpu > before.thread_cpu
     sighting.work = usage.work_between(before, now, may_wait=sighting.may_wait, may_spin=spins)
     with suppress(OSError):
         sighting.is_stopped = usage.stat_fields(Path(f"/proc/{process.pid}"))[0] in "Tt"

@@ -50,8 +50,10 @@ def install() -> None:
         _wrap(owner, name, Recorder.before_wait, Recorder.after_wait)
     _wrap(loader, "__next__", Recorder.before_batch, Recorder.after_batch)
     _wrap(DistributedDataParallel, "__init__", _first_argument, Recorder.note_ddp)
+    _wrap(torch.optim.Optimizer, "__init__", _first_argument, Recorder.note_optimizer)
     _wrap(torch.cuda.CUDAGraph, "capture_begin", Recorder.begin_capture)
     _wrap(torch.cuda.CUDAGraph, "capture_end", _first_argument, Recorder.end_capture)
+    _wrap(torch.cuda.CUDAGraph, "replay", Recorder.note_replay)
     _wrap(multiprocessing.process.BaseProcess, "run", _first_argument, _after_process)
     register_optimizer_step_post_hook(_after_step)
 

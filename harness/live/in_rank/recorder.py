@@ -34,7 +34,7 @@ class Recorder:
         self.facts = Facts(torch=str(torch.__version__))
         self.is_on = self.is_capturing = False
         self.thread = threading.get_ident()
-        self.steps = self.passes = self.batches = self.losses = self.gpu_bytes = 0
+        self.steps = self.passes = self.batches = self.replays = self.losses = self.gpu_bytes = 0
         self.step_seconds = 0.0
         self.timings: deque[tuple[int, float, float, float, int]] = deque(maxlen=256)
         self.checksums: deque[Checksums] = deque(maxlen=64)
@@ -44,8 +44,10 @@ class Recorder:
         self._device: Device | None = None
         self._began: Moment | None = None  # the end of the last step
         self._waits: list[tuple[Moment, Moment]] = []
-        self._in_backward = self._stepped_in_backward = False
-        self._passes_then = self._examined_step = self._rows = self._batch_rows = 0
+        self._in_backward = self._stepped_in_backward = self._sees_optimizer = False
+        self._version: int | None = None
+        self._passes_then = self._rows = self._batch_rows = self._last_bad_step = 0
+        self._examined_step = -1
         self._loading_seconds = 0.0
 
     def start(self, guarded: Callable[..., Any]) -> None:
@@ -65,6 +67,8 @@ class Recorder:
             return None
         device = self._use(loss.device)
         device.poll()
+        if not self._sees_optimizer:
+            self._look_for_update()
         self.passes += 1
         self._in_backward = True
         place = self._note_call("backward")
@@ -81,6 +85,12 @@ class Recorder:
             if (parameter := self._weights.first_small()) is not None and parameter.requires_grad:
                 handles.append(parameter.register_hook(functools.partial(self._guarded, Recorder._gradient, place)))
         return handles
+
+    def _look_for_update(self) -> None:
+        """A compiled step calls no hook, nor does an update by hand. A changed weight shows that there was one."""
+        before, self._version = self._version, self._weights.version()
+        if before is not None and before != self._version:
+            self._end_step()
 
     def after_backward(self, handles: list[Any], result: object, error: BaseException | None) -> None:
         for handle in handles:
@@ -135,11 +145,16 @@ class Recorder:
         """All optimizers that follow one backward pass make one step together."""
         if not self.is_on or self.is_capturing:
             return
+        self._sees_optimizer = True
         self._weights.optimizers[optimizer] = None
         if self._in_backward:
             self._stepped_in_backward = True
         elif self.passes != self._passes_then or not self.passes:
             self._end_step()
+
+    def note_optimizer(self, optimizer: Any, result: object, error: BaseException | None) -> None:
+        if not error:
+            self._weights.optimizers[optimizer] = None
 
     def note_ddp(self, model: Any, result: object, error: BaseException | None) -> None:
         if not error:
@@ -148,6 +163,9 @@ class Recorder:
     def note_engine(self, engine: Any, result: object, error: BaseException | None) -> None:
         if not error:
             self._weights.engine = weakref.ref(engine)
+
+    def note_replay(self, args: object, kwargs: object) -> None:
+        self.replays += 1
 
     def begin_capture(self, args: object, kwargs: object) -> None:
         """While a CUDA graph is captured, even asking whether an event is reached would spoil it."""

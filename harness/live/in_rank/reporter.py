@@ -136,7 +136,7 @@ class Reporter:
 
     def _report(self, connection: NodeConnection, is_last: bool) -> None:
         recorder, now = self._recorder, time.monotonic()
-        progress = recorder.steps + recorder.passes + recorder.batches + self._forward_moves
+        progress = recorder.steps + recorder.passes + recorder.batches + recorder.replays + self._forward_moves
         report = Report(
             self._progress if is_last else progress + groups.all_collectives(),
             recorder.steps,

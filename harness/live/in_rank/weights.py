@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness import torch_compat
 from harness.live.in_rank.device import plain
 
 _BYTES_AT_ONCE = {"cpu": 4 << 20, "cuda": 256 << 20}
@@ -31,6 +32,11 @@ class Weights:
     def first_small(self) -> Tensor | None:
         """A small parameter near the input, whose gradient a NaN from any later layer reaches."""
         return self._first_small() if self._first_small else None
+
+    def version(self) -> int | None:
+        """It grows whenever the first weight is changed in place."""
+        first = next((parameter for _, parameter in self._named()), None)
+        return None if first is None else int(torch_compat.tensor_version.of(first))
 
     def part(self, turn: int) -> tuple[list[tuple[str, Tensor]], int]:
         """Returns the pieces whose turn it is, and the number of turns that cover all weights.

@@ -11,7 +11,7 @@ from harness.live.ranks import Rank, Ranks
 from harness.results.verdict import Finding
 
 _MOST_OPEN_STEPS = 256
-_LEAST_TO_LEARN = 3  # comparisons; in the first, a learning rate of 0 may have left equal shards
+_LEAST_TO_LEARN = 4  # comparisons; at first, shards may be equal because they start as zeros or ones
 
 
 class Replicas(Judge):
@@ -30,6 +30,7 @@ class Replicas(Judge):
         self._groups: list[list[int]] | None = None  # without DDP: the ranks that have always agreed
         self._seen = self._compared = self._rotation = self._uncompared = 0
         self._agreed_at: dict[tuple[str, ...], int] = {}  # the last step at which each part did
+        self._with_replica: set[int] = set()
         self._has_differed = False
 
     def note(self, rank: Rank, report: Report) -> None:
@@ -47,8 +48,11 @@ class Replicas(Judge):
 
     def _compare(self, step: int, records: dict[int, Checksums]) -> Iterator[Finding]:
         first = next(iter(records.values()))
+        is_whole = len(records) == self.ranks.world_size  # it is not before the other nodes have called
+        if not (is_whole or first.ddp_group):
+            return
         self._seen, self._rotation = self._seen + 1, first.rotation
-        is_learning = first.ddp_group is None and self._seen <= max(first.rotation + 1, _LEAST_TO_LEARN)
+        is_learning = first.ddp_group is None and self._seen <= max(first.rotation + 2, _LEAST_TO_LEARN)
         if first.ddp_group:
             groups = group_ranks_by((rank, record.ddp_group or rank) for rank, record in sorted(records.items()))
         else:
@@ -66,7 +70,8 @@ class Replicas(Judge):
                 yield self._finding(step, sides, records)
                 return
             else:
-                was_compared = True
+                was_compared = is_whole
+                self._with_replica.update(group)
         if is_learning:
             self._groups = agreeing
         self._compared += was_compared
@@ -103,8 +108,12 @@ class Replicas(Judge):
         if self._compared < max(self._rotation, 1) or self._uncompared:
             why = "the ranks were at different points in equal steps" if self._uncompared else "the job was too short"
             return unverified("not_watched", f"not all weights were compared, because {why}")
+        if alone := self.ranks.keys() - self._with_replica:
+            return unverified("not_watched", f"no other rank held the same weights as {wording.ranks(alone)}")
+        sets = len(self._groups or ())
         return passed(
             f"the replicas agreed in {wording.count(self._compared, 'comparison')}",
             f"Each trained weight was compared once in {10 * self._rotation:,} steps.",
+            f"The ranks formed {sets:,} sets with different weights, which were taken for shards." if sets > 1 else "",
             metrics={"comparisons": self._compared},
         )
