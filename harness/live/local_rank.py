@@ -1,5 +1,6 @@
 """The monitor's side of one rank on its own node. It turns what the rank and the system say into events."""
 
+import ctypes
 import fcntl
 import os
 import struct
@@ -22,6 +23,7 @@ Event = tuple[str, dict[str, Any]]  # a kind, and fields that can travel as JSON
 _SILENT_SECONDS = 3
 _AVERAGED_SECONDS = 10  # at most, so that a helper's short burst is not taken for work
 _EXITING = 0x4  # PF_EXITING
+_LIBC, _PIDFD_OPEN = ctypes.CDLL(None), 434
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 0x8  # from Linux 6.15
 
 
@@ -34,9 +36,8 @@ class LocalRank:
         self._progress, self._progress_at, self._heard_at = -1, now, now
         self._usages: deque[tuple[usage.Usage, int]] = deque()  # with the stack's moves by then
         self._moves, self._may_wait, self._was_spied = 0, False, False
-        self._last_call = self._pidfd = -1
-        with suppress(OSError, AttributeError):
-            self._pidfd = os.pidfd_open(pid)
+        self._last_call = -1
+        self._pidfd: int = _LIBC.syscall(_PIDFD_OPEN, pid, 0)  # conda's builds of Python lack os.pidfd_open
 
     def receive(self, now: float) -> Iterator[Event]:
         while frame := self.connection.receive():

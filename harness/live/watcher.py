@@ -251,7 +251,7 @@ class Watcher:
             for check, finding in self.attempt.judge(now):
                 self._outputs.tell(self.attempt.name, check, finding)
                 self._write_due = self._publish_due = now
-            for remark in self.attempt.remarks():
+            for remark in () if liveness.is_stopping else self.attempt.remarks():
                 say(self._settings.secrets.mask(remark))
             if liveness.is_hung and self._settings.aborts_on_hang and not self.attempt.is_over:
                 self.followers.tell("abort")

@@ -10,6 +10,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -99,6 +100,9 @@ def _guarded(hook: Function | None, *args: Any) -> Any:
         if _is_from_signal_handler(error):
             raise
         _recorder.facts.failure = f"{type(error).__name__}: {error}"[:500]
+        if _reporter is None:
+            with suppress(OSError):
+                os.write(2, f"harness: this process runs on, but cannot be watched: {error!r}\n".encode())
         return None
 
 

@@ -1,5 +1,6 @@
 """What the hooks do on the training thread. They only count, and append to queues of a fixed length."""
 
+import ctypes
 import functools
 import math
 import mmap
@@ -25,6 +26,7 @@ from harness.live.in_rank.device import Device, Moment, plain
 from harness.live.protocol import Checksums, Facts, NotFinite
 from harness.throughput import get_available_flops
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _CHECKSUM_EVERY = 10  # steps
 _MOST_TIMED_WAITS = 512  # in a step
 
@@ -52,7 +54,8 @@ class Recorder:
 
     def start(self, guarded: Callable[..., Any]) -> None:
         self._guarded = guarded
-        self.last_call_fd = os.memfd_create("harness-last-call")
+        # conda's builds of Python lack os.memfd_create.
+        self.last_call_fd: int = ctypes.CDLL(None).memfd_create(b"harness-last-call", _CLOSE_ON_EXEC)
         os.ftruncate(self.last_call_fd, protocol.LAST_CALL_BYTES)
         self._last_call = mmap.mmap(self.last_call_fd, protocol.LAST_CALL_BYTES)
         self.thread, self.facts.thread = threading.get_ident(), threading.get_native_id()

@@ -43,7 +43,11 @@ class Replicas(Judge):
             if len(self._open[step]) >= max(training, 2) or is_over or len(self._open) > _MOST_OPEN_STEPS:
                 records = self._open.pop(step)
                 # Two NaNs need not have the same bits, and `finite` tells of them.
-                if not (self._has_differed or any(rank.not_finite for rank in self.ranks.values())):
+                has_nan = any(one.not_finite and one.not_finite.step <= step for one in self.ranks.values())
+                self._uncompared += has_nan and any(
+                    one.not_finite and one.not_finite.weight for one in self.ranks.values()
+                )
+                if not (self._has_differed or has_nan):
                     yield from self._compare(step, records)
 
     def _compare(self, step: int, records: dict[int, Checksums]) -> Iterator[Finding]:
@@ -106,7 +110,7 @@ class Replicas(Judge):
             message = "no two ranks held the same weights"
             return unverified("not_watched", message, "That is as it should be if the model is sharded, as by FSDP.")
         if self._compared < max(self._rotation, 1) or self._uncompared:
-            why = "the ranks were at different points in equal steps" if self._uncompared else "the job was too short"
+            why = "they held NaN, or the ranks' steps did not line up" if self._uncompared else "the job was too short"
             return unverified("not_watched", f"not all weights were compared, because {why}")
         if alone := self.ranks.keys() - self._with_replica:
             return unverified("not_watched", f"no other rank held the same weights as {wording.ranks(alone)}")
