@@ -59,6 +59,8 @@ def _start(settings: Settings, address: str, mask: set[int | signal.Signals]) ->
         protocol.TIMEOUT_VARIABLE: str(settings.timeout),
     }
     variables.pop(protocol.CLAIMED_VARIABLE, None)
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in variables:
+        variables.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # torch's default, but in 2.9 the recorder is off
     program = settings.command[0]
     try:
         ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)

@@ -37,6 +37,7 @@ def test_the_stuck_rank_is_named_and_left_running(jobs):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("arguments", "mark", "codes"),
     [
@@ -84,6 +85,8 @@ def own_process(**variables):
     return RankProcess(os.getpid(), variables, "/", time.time() - 60, set(), rank=1)
 
 
+@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_real_flight_recorder_dump_breaks_a_tie(jobs):
     """All three ranks stand on one line, so that only the dumps can tell which has issued another collective."""
     (jobs.folder / "dumps.py").write_text(

@@ -33,6 +33,7 @@ def test_a_nan_and_then_a_hang_are_each_told_once_and_the_job_is_ended(jobs):
     assert "pass" not in statuses(job).values()
 
 
+@pytest.mark.slow
 def test_a_straggler_and_drift_show_while_the_job_runs(jobs):
     faults = ("--fault", "drift=14", "--fault", "slow=30", "--until", "enough")
     options = ("--flops-per-step", "3e9", "--peak-flops", "1e12")
@@ -99,6 +100,7 @@ def test_a_long_save_is_no_hang(jobs):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("arguments", "unverified"),
     [
@@ -117,6 +119,7 @@ def test_what_is_not_proved_is_no_finding(jobs, arguments, unverified):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_an_elastic_restart_is_followed(jobs):
     launcher = [*torchrun("--max-restarts=1", ranks=2), "job.py"]
     job = jobs.monitor("--fault", "raises=5", launcher=launcher, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
@@ -143,6 +146,7 @@ def test_a_rank_that_computes_without_end_gets_a_warning_and_is_not_ended(jobs):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("arguments", "code", "rank"),
     [("--fault leak=1 --pause 0.02", "memory_grows", 2), ("--fault all_slower=250 --pause 0.02", "slowed_down", None)],
@@ -161,6 +165,7 @@ gpus.read_gpus = lambda: {"gpus": [{"index": index, "uuid": f"GPU-{index}", "ecc
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_an_error_of_the_job_s_own_gpu_is_reported(jobs):
     finding = jobs.monitor("--fault", "has_gpu=1", first=FAKE_NVML).findings()["ecc_errors"]
     assert (finding.rank, finding.device) == (2, "GPU 1")
