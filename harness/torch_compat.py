@@ -155,6 +155,7 @@ current_node = Private("torch", "_C._current_autograd_node")
 next_node_number = Private("torch", "_C._autograd._get_sequence_nr")
 node_number = Private("torch", "_C._functions.MulBackward0._sequence_nr")
 dispatch_mode = Private("torch.utils._python_dispatch", "TorchDispatchMode")
+tensor_version = Private("torch", "Tensor._version")
 
 # Data loading
 loader_iterator = Private(_LOADER, "_BaseDataLoaderIter")
@@ -162,6 +163,11 @@ reset_iterator = Private(_LOADER, "_BaseDataLoaderIter._reset")
 next_index = Private(_LOADER, "_BaseDataLoaderIter._next_index")
 map_fetcher = Private("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch")
 stream_fetcher = Private("torch.utils.data._utils.fetch", "_IterableDatasetFetcher.fetch")
+
+# Keeping torch.compile out of the monitor's hooks, without importing it
+set_frame_strategy = Private("torch", "_C._dynamo.eval_frame.set_code_exec_strategy")
+frame_strategy = Private("torch", "_C._dynamo.eval_frame._FrameExecStrategy")
+frame_action = Private("torch", "_C._dynamo.eval_frame._FrameAction")
 
 # Matrix products in 8 bits
 int_mm = Private("torch", "_int_mm")

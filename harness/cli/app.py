@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from harness.cli import live
 from harness.cli.streams import show
 from harness.errors import UsageError
 
@@ -306,6 +307,10 @@ def check(
     raise typer.Exit(execute(load, out, LauncherName.local.value, baseline, watch, early_servers=2))
 
 
+app.command(context_settings={"allow_interspersed_args": False})(live.monitor)
+app.command()(live.diagnose)
+
+
 @app.command("list")
 def list_jobs(
     scenarios: ScenariosArgument,
@@ -347,7 +352,7 @@ def report(
     from harness.cli.running import present
     from harness.report import merge
 
-    raise typer.Exit(present(*merge(folders, expect=expect, out=out)))
+    raise typer.Exit(present(*merge(folders, expect=expect, out=out, join=live.join_diagnoses)))
 
 
 @app.command()

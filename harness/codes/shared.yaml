@@ -316,3 +316,16 @@ refused:
     The backend raised an error for a call that it should support.
   remedy: >-
     Read the error in the message. Avoid that call, or try another version of torch.
+still_running:
+  kind: unverified
+  cause: >-
+    `harness monitor` wrote these results while the job was running, and had found nothing so far.
+  remedy: >-
+    Wait for the job's end.
+not_watched:
+  kind: unverified
+  cause: >-
+    `harness monitor` could not see all that the check needs. The message says what was missing.
+  remedy: >-
+    Start the monitor on every node, and keep `PYTHONPATH` in the ranks. `harness check` examines a script in more
+    depth.

@@ -93,10 +93,12 @@ def _lines(spec: ChartSpec, check: Check, by_rank: dict[int, Check]) -> Chart | 
     if not (known := [value for values in curves.values() for value in values if value is not None]):
         return None
     legend = {label: f"series-{index % _COLOURS}" for index, label in enumerate(curves)}
-    x = axes.counting(1, max(map(len, curves.values())))
+    # The points are consecutive steps, unless the series `step` says where each one lies.
+    steps = [int(step or 0) for step in _numbers(check, "step")] or list(range(1, max(map(len, curves.values())) + 1))
+    x = axes.counting(1, max(1, *steps))
     chart = Chart(spec.kind, spec.title, "step", spec.unit, x, axes.from_zero(known), legend)
     for label, values in curves.items():
-        points = list(enumerate(values, start=1))[:: math.ceil(len(values) / _MOST_STEPS)]
+        points = list(zip(steps, values, strict=False))[:: math.ceil(len(values) / _MOST_STEPS)]
         chart.add_line(legend[label], points)
         for step, value in points if len(points) <= _MOST_DOTS else ():
             if value is not None:

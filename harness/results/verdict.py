@@ -192,6 +192,10 @@ class JobResult(_Record):
     files: FileProtection | None = Field(default=None, description="Null where no script of the user's ran.")
     services: ServiceProtection | None = Field(default=None, description="Null where no script of the user's ran.")
     seconds: float = 0
+    running: bool = Field(default=False, description="`harness monitor` wrote this while the job was still running.")
+    part_of: str | None = Field(
+        default=None, description="Equal in the results of `harness diagnose` from the nodes of one job."
+    )
     environment: dict[str, JsonValue] = Field(default={}, description="Rank 0's.")
     checks: list[Check] = []
 
