@@ -32,7 +32,7 @@ def _judgements(check: Definition[Any], job: Job, runs: Runs) -> Iterator[Judgem
     try:
         if "short epochs" in check.also_judges and (short := short_run.choose(job, runs)):
             yield from _of_variant(check, job, runs, short.plan)
-        is_wanted = "whole run" in check.also_judges or (job.thorough and "short epochs" in check.also_judges)
+        is_wanted = "whole run" in check.also_judges or ("short epochs" in check.also_judges and job.thorough)
         if is_wanted and (whole := whole_run.choose(job, runs)) and whole.is_judged:
             yield from _of_variant(check, job, runs, whole.plan)
         for variant in thorough.variants(job, runs) if "short epochs" in check.also_judges else ():

@@ -75,7 +75,8 @@ def counting(main: Run) -> Variant:
     steps = max(
         _STEPS_TO_COUNT * _optimizers(main), 0 if main.ranks[0].overview.loader_length is None else _steps(main)
     )
-    return Variant("counters", "", steps, recorders=short_run.counter_recorders(main), with_main_recorders=False)
+    recorders = short_run.counter_recorders(main)
+    return Variant("counters", "", steps, recorders=recorders, with_main_recorders=False, is_sealed=True)
 
 
 def _planned(job: Job, runs: Runs, counted: Variant, run: Run) -> WholeRun | None:

@@ -54,6 +54,7 @@ def test_no_fault(train, end):
 
 def test_a_save_that_is_never_reached_counts_only_if_the_check_is_named(train):
     keys = {"workload": {"script": "train.py", "steps": 3}}
-    assert train(["files"], keys, epochs=9, end=SAVE).unverified("files") == "no_files"
-    ran = train(None, keys, epochs=9, end=SAVE)
+    late = {"setup": "range = lambda count: iter([*__builtins__.range(count)])", "epochs": 9, "end": SAVE}
+    assert train(["files"], keys, **late).unverified("files") == "no_files"
+    ran = train(None, keys, **late)
     assert (ran.job.check("files").status, ran.summary.exit_code) == ("skip", 0)

@@ -23,7 +23,7 @@ def replayed(runs, copy, step):
 
 def test_every_check_passes_on_the_evidence_as_it_was_saved(runs):
     statuses = {name: runs.judge(name).status for name in runs.job.checks}
-    with_nothing_to_judge = dict.fromkeys(("randomness", "evaluation", "files"), "skip")
+    with_nothing_to_judge = dict.fromkeys(("randomness", "evaluation", "files", "resume"), "skip")
     assert statuses == dict.fromkeys(runs.job.checks, "pass") | with_nothing_to_judge
 
 

@@ -52,7 +52,7 @@ def indirect_codes(tree):
     """The expressions that become a code by a way that `bindings` cannot follow."""
     for node in ast.walk(tree):
         match node:
-            case ast.Assign([ast.Name("_LOSSES")], ast.Dict(keys)):  # of `resume`
+            case ast.Assign([ast.Name("LOSSES")], ast.Dict(keys)):  # of `resume`
                 yield from keys
             case ast.FunctionDef("failure"):  # of `liveness`
                 yield from (one.value for one in ast.walk(node) if isinstance(one, ast.Return))

@@ -13,7 +13,7 @@ def test_a_code_is_explained_however_it_is_copied(harness, written):
 
 
 def test_a_check_s_name_gives_all_its_codes(harness):
-    assert harness("explain finite").out.count("Remedy:") == 3
+    assert harness("explain finite").out.count("Remedy:") == 4
 
 
 def test_a_shared_code_is_found_under_any_check(harness):

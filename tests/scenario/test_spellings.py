@@ -123,6 +123,7 @@ def test_defaults_of_a_script(read):
         "randomness",
         "evaluation",
         "files",
+        "resume",
         "throughput",
     ]
 
