@@ -93,3 +93,4 @@ CALLS_DO_NOT_MATCH = Messages(
 )
 NO_KERNEL = Messages("not implemented for", "No available kernel", assembled=("CUBLAS_STATUS_NOT_SUPPORTED",))
 NONDETERMINISTIC = " does not have a deterministic implementation"
+WEIGHTS_ONLY = "Weights only load failed"

@@ -117,7 +117,8 @@ def timetable(run: Run, has_real_epochs: bool, twice: bool = False) -> Timetable
     """With `twice`, the longest interval comes round a second time."""
     found = trends(run)
     by_step = [one for one in found if not (one.counts_epochs or one.is_ending or one.counter.was_reached)]
-    end = length(found) if has_real_epochs else None
+    # The earliest limit may be the end of a warm-up, so only what lies beyond all of them is sure never to come.
+    end = max(ends(found), default=None) if has_real_epochs else None
     dues = [one.due() for one in by_step]
     moments = sorted({real for due in dues if end is None or due[0] <= end for real in due})
     moments = moments if len(moments) <= _MOST_MOMENTS else [moments[0], *moments[1 - _MOST_MOMENTS :]]
@@ -128,10 +129,10 @@ def timetable(run: Run, has_real_epochs: bool, twice: bool = False) -> Timetable
     return Timetable(found, dict(enumerate(sorted(set(moments)), _FIRST_UPDATE)))
 
 
-def length(found: list[Trend]) -> int | None:
-    """Returns the update at which the first limit or loop over steps would end the real run."""
+def ends(found: list[Trend]) -> list[int]:
+    """Returns the updates at which the limits and loops over steps may end the real run."""
     endings = (one for one in found if one.is_ending and not (one.counts_epochs or one.counter.was_reached))
-    return min((one.due()[0] for one in endings), default=None)
+    return [one.due()[0] for one in endings]
 
 
 def trends(run: Run) -> list[Trend]:

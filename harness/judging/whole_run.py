@@ -127,7 +127,7 @@ def _in_real_steps(job: Job, runs: Runs, found: WholeRun, crashed: Run) -> Whole
     update = min(len(rank.steps) for rank in crashed.ranks) // _optimizers(main)
     real = found.timetable.moments.get(update)
     if real is None and update > found.timetable.last_update and found.plan.shortening is None:
-        real = intervals.length(found.timetable.trends)
+        real = max(intervals.ends(found.timetable.trends), default=None)
     if real is None or (steps := (real + 2) * _optimizers(main)) > _MOST_REAL_STEPS + 2:
         return None
     plan = Variant("real steps", f"in a run of {steps:,} steps, ", steps, is_sealed=True)

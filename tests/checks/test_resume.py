@@ -134,6 +134,29 @@ def test_state_that_the_script_keeps_itself_shows_in_the_next_step(train):
     assert "some other state" in ran.job.check("resume").warnings[0].message
 
 
+@pytest.mark.parametrize(
+    ("part", "update", "code"),
+    [
+        ("torch.optim.lr_scheduler.MultiStepLR(optimizer, [1000])", "optimizer.step(); part.step()", "learning_rate"),
+        ("torch.amp.GradScaler('cpu', 1.0)", "part.scale(loss); part.step(optimizer); part.update()", "grad_scaler"),
+    ],
+)
+def test_saved_state_must_be_loaded_even_if_it_shows_only_later(train, part, update, code):
+    option, save = f"parser.add_argument('--resume'); part = {part}", "(optimizer.state_dict(), part.state_dict())"
+    for load, reason in (("", code), ("part.load_state_dict(moments[1])", None)):
+        parts = saving(option, "args.resume", f"optimizer.load_state_dict(moments[0]); {load}", save)
+        assert train(["resume"], update=update, **parts).job.check("resume").reason == reason
+
+
+def test_a_checkpoint_behind_a_link_is_found_and_an_earlier_one_is_named(train):
+    link = "\nif step == 3 and rank == 0: os.rename('last.pt', '3.pt'); os.symlink('3.pt', 'x'); os.replace('x', 'now')"
+    parts = saving("", "os.path.exists('now') and 'now'")
+    assert "by itself" in train(["resume"], **parts | {"after": parts["after"] + link}).passed("resume")
+    parts = saving("parser.add_argument('--resume', action='store_true')", "args.resume and '900.pt'")
+    ran = train(["resume"], files={"900.pt": ""}, **parts | {"after": parts["after"] + link})
+    assert ran.unverified("resume") and "900.pt" in ran.job.check("resume").message
+
+
 def test_a_script_that_sets_no_seed_is_judged_too(train):
     ran = train(["resume"], seed="", **saving("parser.add_argument('--resume')", "args.resume", ""))
     finding = ran.finding("resume")
@@ -145,6 +168,13 @@ def test_a_checkpoint_that_does_not_load_fails(train):
     parts = saving("parser.add_argument('--resume')", "args.resume", "model.load_state_dict(weights)")
     finding = train(["resume"], **parts).finding("resume")
     assert (finding.code, "Missing key" in finding.message + finding.stack) == ("restart_failed", True)
+
+
+def test_an_object_that_torch_load_refuses_gets_its_remedy(train):
+    finding = train(["resume"], **saving("parser.add_argument('--resume')", "args.resume", "", "args")).finding(
+        "resume"
+    )
+    assert "pass weights_only=False" in finding.hint
 
 
 def test_a_script_that_never_saves_is_skipped(train):

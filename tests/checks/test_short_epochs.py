@@ -37,7 +37,7 @@ def test_a_missing_set_epoch(train):
 
 
 def test_the_verdict_says_what_was_reached(train):
-    end = "if epoch and rank == 0:\n    torch.save(1, 'last.pt')\n    with torch.no_grad(): net(features)"
+    end = "if epoch and rank == 0:\n    torch.save(net, 'last.pt')\n    with torch.no_grad(): net(features)"
     ran = train(["finite"], STEPS, data=data(), epochs=3, epoch=end)
     assert "With shortened datasets, the ranks reached 3 epoch ends, 2 evaluations and 2 saves" in ran.passed(
         "liveness"

@@ -4,7 +4,7 @@ import ast
 import textwrap
 
 import pytest
-from training_script import line_of
+from training_script import line_of, script
 
 from harness.instruments.counters import Counter
 from harness.instruments.counters.rewriting import HANDLER, compile_rewritten
@@ -18,6 +18,7 @@ ENDLESS = {
     "epochs": "1",
     "batches": "stream()",
 }
+INIT_BY_HAND = "dist.init_process_group('gloo', 'tcp://127.0.0.1:29555', rank=rank, world_size=2)"
 STOP = "if step >= 100_000: break"
 HANG = "dist.barrier() if rank else None"
 
@@ -32,6 +33,8 @@ def endless(train, after, checks=("finite",), keys=None, **parts):
     [
         f"if step % 100 == 0:\n    if step % 5000 == 0: {HANG}",
         f"if not step % 700: {HANG}",
+        f"if step > 5000 and step % 700 == 0: {HANG}",
+        f"in_warmup = step < 200\nif step % 700 == 0 and step >= 900: {HANG}",
         f"if step % 700 == 699: {HANG}",
         f"if every(step, 10**4) and every(step, 50): {HANG}",
         f"tokens += 1000 + step % 3\nif tokens >= due:\n    due += 10**7\n    {HANG}",
@@ -57,6 +60,16 @@ def test_tests_that_belong_together_hold_together_and_the_verdict_lists_them(tra
     said = ran.passed("liveness")
     assert f"every 300 steps ({line_of(ran.source, '% 300')}) and the script's own end" in said
     assert "real step 3\n" in ran.log(0) and "ended at 7" in ran.log(0)
+
+
+@pytest.mark.slow
+def test_a_script_that_spawns_its_ranks_is_taken_to_its_end(run):
+    body = script(**ENDLESS | {"after": STOP, "init": INIT_BY_HAND, "end": HANG})
+    imports, _, rest = body.partition("dist.init_process_group")
+    main = textwrap.indent(f"dist.init_process_group{rest}", "    ")
+    source = f"{imports}def main(rank):\n{main}\nif __name__ == '__main__': torch.multiprocessing.spawn(main, nprocs=2)"
+    ran = run({"checks": ["finite"]} | STEPS, files={"train.py": source})
+    assert ran.finding("liveness").location == line_of(source, HANG)
 
 
 @pytest.mark.slow

@@ -23,7 +23,8 @@ def absent_from_torch(texts):
 
 
 def test_every_message_is_in_torch_and_a_reworded_one_is_noticed():
-    texts = [torch_messages.NONDETERMINISTIC, *(text for messages in TABLE for text in messages.in_every_build)]
+    texts = [torch_messages.NONDETERMINISTIC, torch_messages.WEIGHTS_ONLY]
+    texts += [text for messages in TABLE for text in messages.in_every_build]
     if torch.version.cuda:
         texts += [text for messages in TABLE for text in messages.in_cuda_builds]
     reworded = "Connection was closed by the peer"

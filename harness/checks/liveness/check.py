@@ -85,7 +85,7 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judging:
             if whole.run and not whole.run.complete:
                 yield _broken(runs, whole.run, whole.plan.prefix)
             elif whole.run and not short_run.is_stopped(whole.run):
-                headline = f"{ranks} reached the script's intervals and its end"
+                headline = f"{ranks} skipped ahead, and reached the script's end"
             counted += filter(None, [whole.run])
             more += whole_run.coverage(whole)
         elif stopped and not (short and not short_run.is_stopped(short.run)):

@@ -2,10 +2,11 @@
 
 import shlex
 
+from harness import torch_messages
 from harness.checks.resume import scripted, trials
 from harness.checks.resume.comparison import Comparison
 from harness.checks.resume.options import ResumeOptions
-from harness.checks.resume.records import RecordSaves
+from harness.checks.resume.records import OtherLoaded, RecordSaves
 from harness.checks.resume.restarts import Restarter, Way, checkpoints_in, files_of, find_saves, loads_of
 from harness.evidence.run import Run
 from harness.judging.base import (
@@ -76,6 +77,7 @@ def _no_save(options: ResumeOptions) -> Judgement:
 def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comparison | Judgement:
     """Tries each way to restart the script, and believes the first in which it reads its checkpoint and trains."""
     broken: list[tuple[Way, Run]] = []
+    earlier: list[OtherLoaded] = []
     for way in restarter.ways(went_on, options.resume_args):
         restarted = restarter.restart(went_on, way)
         if loads_of(restarted) and restarted.complete and all(rank.steps for rank in restarted.ranks):
@@ -84,6 +86,12 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
                 return comparison
         if loads_of(restarted) or way.is_users:
             broken.append((way, restarted))
+        earlier += restarted.ranks[0].all(OtherLoaded)
+    if earlier and not any(loads_of(restarted) for _, restarted in broken):
+        message = (
+            f"restarted, the script read your own {earlier[0].path} in place of the checkpoint that it had just saved"
+        )
+        return unverified("not_resumed", message, "Give it an output folder that holds no checkpoint yet.")
     if not broken:
         message = "the script saves, but the harness found no way to make it resume"
         return skipped("no_way_to_resume", f"{message}\n{_SAY_HOW}")
@@ -93,8 +101,13 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
     # Where the harness chose among several files, it may have given the script the wrong one.
     is_right_file = not way.takes_path or len({one.size for one in checkpoints_in(files_of(went_on))}) == 1
     if crash and loads_of(restarted) and way.option.is_explicit and is_right_file:
-        message = f"restarted {how}, the script fails after reading its own checkpoint: {crash.message}"
-        hint = crash.hint or "No run of this script can be resumed until its loading matches its saving."
+        cause, hint = crash.message, crash.hint or "Make the loading match the saving."
+        if torch_messages.WEIGHTS_ONLY in cause:
+            cause = f"torch.load at {crash.location} refuses an object in it"
+            hint = (
+                "Since torch 2.6 it loads only tensors and plain values. For your own files, pass weights_only=False."
+            )
+        message = f"restarted {how}, the script fails on its own checkpoint: {cause}"
         return failed([crash.model_copy(update={"code": "restart_failed", "message": message, "hint": hint})])
     what = (
         f"failed: {crash.message}"

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 from harness import wording
 from harness.checks.resume.losses import LOSSES, lost_state
-from harness.checks.resume.records import Save, State
+from harness.checks.resume.records import Save, Saves, State
 from harness.checks.resume.restarts import Way, files_of, loads_of, real_steps, saves_of
 from harness.evidence.run import RankEvidence, Run
 from harness.judging.ranks import tensors_of
 from harness.judging.reruns import tensors_after
 from harness.results.verdict import Finding
 
-_SAVED_WITH = {"optimizer_state": "optimizer", "learning_rate": "scheduler", "grad_scaler": "scaler"}
+_SAVED_WITH = {"optimizer_state": "optimizer", "grad_scaler": "scaler"}
+_SAVED_TOO_EARLY = "The scheduler was loaded. Is it saved before its step, or loaded before the optimizer?"
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,23 @@ class Comparison:
         """
         cut, lost = self.save.step, dict[str, list[int]]()
         for one, other in zip(self.went_on.ranks, self.restarted.ranks, strict=True):
-            pairs = list(zip(one.steps[cut:], real_steps(other), strict=False))
-            firsts = list({before.optimizer: (before, after) for before, after in reversed(pairs)}.values())
-            kinds = {kind for pair in firsts for kind in lost_state(*pair) if kind == "optimizer_state"}
-            kinds.update(lost_state(*pairs[0]))
-            if any(before.learning_rates != after.learning_rates for before, after in pairs):
+            first, again = one.steps[cut], real_steps(other)[0]
+            kinds = set(lost_state(first, again)) - {"weights", "optimizer_state", "learning_rate"}
+            for number in {step[State].optimizer_number for step in one.steps[cut:]}:
+                sides = (
+                    [s for s in steps if s[State].optimizer_number == number]
+                    for steps in (one.steps[cut:], real_steps(other))
+                )
+                differences = [lost_state(*pair) for pair in zip(*sides, strict=False)]
+                kinds.update({"optimizer_state"}.intersection(*differences[:1]) if differences else ())
+                kinds.update("learning_rate" for found in differences if "learning_rate" in found)
+            if self._lost_weights(one, other):
+                kinds.add("weights")
+            # These two may take thousands of steps to show in the training.
+            if again[State].scheduler_steps < self._saved_on(one).scheduler_steps:
                 kinds.add("learning_rate")
-            if not self._lost_weights(one, other):
-                kinds.discard("weights")
+            if "scaler" in self.save.has and not again[State].steps_at_scale and first[State].steps_at_scale:
+                kinds.add("grad_scaler")
             for kind in kinds:
                 lost.setdefault(kind, []).append(one.rank)
         return {kind: lost[kind] for kind in LOSSES if kind in lost}
@@ -65,6 +75,8 @@ class Comparison:
         if wrong:
             return [self._error(kind, lost[kind]) for kind in (["weights"] if "weights" in wrong else wrong)]
         missing = [LOSSES[kind] for kind in lost]
+        if "learning_rate" in lost and "scheduler" in save.has:
+            missing[list(lost).index("learning_rate")] = ("the learning rate", _SAVED_TOO_EARLY)
         if self._lost_moving_average():
             missing.append(("a moving average of the weights", "Save the average's state_dict() too, and load it."))
         if not missing and self.is_repeatable and not self.is_identical():
@@ -88,18 +100,20 @@ class Comparison:
         after = tensors_after(one)
         return all(after.get(name, digest) == digest for name, digest in tensors_after(other).items())
 
+    def _saved_on(self, rank: RankEvidence) -> Save:
+        """Returns the rank's own save, or that of the first rank that made one."""
+        own = (one for other in (rank, *self.went_on.ranks) for one in other[Saves].saves if one.step == self.save.step)
+        return next(own, self.save)
+
     def _lost_weights(self, one: RankEvidence, other: RankEvidence) -> list[str]:
-        """Leaves out a weight that came back as it was saved, and that the script changed after the save."""
-        before, after, saved = (
-            one.steps[self.save.step][State].weights,
-            real_steps(other)[0][State].weights,
-            self.save.digests,
-        )
-        return [
-            name
-            for name, digest in after.items()
-            if before.get(name, digest) != digest and (digest not in saved or before[name] in saved)
-        ]
+        """Leaves out a weight that came back as it was saved, and that the script changed after the save.
+
+        A weight may have another name after the restart, if another model is then trained first.
+        """
+        before, after = one.steps[self.save.step][State].weights, real_steps(other)[0][State].weights
+        held, saved = set(before.values()), self.save.digests
+        changed = (name for name, digest in after.items() if name in before and digest not in held)
+        return [name for name in changed if after[name] not in saved or before[name] in saved]
 
     def _was_saved(self, kind: str, rank: int) -> bool:
         """The random state and the position in the data never count as saved, since few scripts restore them exactly.
@@ -112,8 +126,8 @@ class Comparison:
             infos = tensors_of(one)
             lost = self._lost_weights(one, other)
             return any(before.weights[name] in save.digests or (name in infos and infos[name].sharded) for name in lost)
-        if kind == "learning_rate" and (any(after.scheduler_steps) or not any(before.scheduler_steps)):
-            return False  # the scheduler was loaded, or there is none
+        if kind == "learning_rate":
+            return after.scheduler_steps < self._saved_on(one).scheduler_steps
         return _SAVED_WITH.get(kind) in save.has
 
     def _lost_moving_average(self) -> bool:

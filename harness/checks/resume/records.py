@@ -23,7 +23,9 @@ class State(Kind):
     untrained: list[int] = []  # parameters of other live models, such as a moving average
     optimizer: dict[int, int] = {}  # by the position of each parameter that has state
     loss_scale: float | None = None  # GradScaler's, when this step was first tried
-    scheduler_steps: list[int] = []  # of each scheduler of torch
+    scheduler_steps: int = 0  # of all of torch's schedulers together
+    steps_at_scale: int = 0  # since GradScaler last changed its scale
+    optimizer_number: int = 0  # in the order in which the optimizers were built
     # The sums of squares of each weight and of its optimizer's state, which add up over shards of any size.
     squares: dict[str, tuple[float, float]] = {}
 
@@ -46,6 +48,7 @@ class Save(Record):
     step: int  # the steps taken before it
     location: str | None
     has: set[Literal["optimizer", "scheduler", "scaler"]] = set()  # whose state_dict the script took
+    scheduler_steps: int = 0  # of the schedulers among those
     digests: set[int] = set()  # of its tensors
 
 
@@ -88,6 +91,12 @@ class WatchLoading(Recorder):
     listener = "in_rank.files:LoadingWatcher"
 
     paths: list[str]
+
+
+class OtherLoaded(Kind):
+    """A file that is named like the saved one apart from its numbers, and so is an earlier checkpoint."""
+
+    path: str
 
 
 class Loaded(Kind):

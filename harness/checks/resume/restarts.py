@@ -21,6 +21,7 @@ from harness.evidence.instruments import Instrument
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.spec import RunSpec
 from harness.evidence.training import Step
+from harness.instruments.counters import SkipAhead
 from harness.instruments.generators import RecordGenerators
 from harness.instruments.samples import RecordSamples
 from harness.judging import short_run, whole_run
@@ -59,7 +60,19 @@ class Restarter:
     def train(self, name: str, past: int, *more: Instrument) -> Run:
         """Returns a run that goes a little past this step, and leaves its files in a view of the same name."""
         instruments = (RecordCheckpointFiles(), RecordSaves(with_digests=True), *more)
-        return self._run(self.variant, name, name, past + _STEPS_COMPARED * self.optimizers, (), instruments)
+        # The restart does not skip ahead, so this run must stop doing so too.
+        until = {"until": past // self.optimizers}
+        skipping = tuple(
+            one.model_copy(update=until) for one in self.variant.interventions if isinstance(one, SkipAhead)
+        )
+        return self._run(
+            replace(self.variant, interventions=skipping),
+            name,
+            name,
+            past + _STEPS_COMPARED * self.optimizers,
+            (),
+            instruments,
+        )
 
     def restart(self, saved: Run, way: Way, world_size: int | None = None) -> Run:
         """One step more is taken than is compared, since loading a distributed checkpoint takes an empty one."""

@@ -23,7 +23,8 @@ def changed_by_work(runs: Runs, run: Run) -> Iterator[Finding]:
     """Yields a finding if nearly all weights are replaced for an evaluation or a save, and training goes on from those.
 
     That is what a moving average does that is never swapped back. A script that also changes its weights between other
-    steps means to, as Lookahead does. So does one that averages the ranks' weights.
+    steps means to, as Lookahead does. So does one that averages the ranks' weights. It is only a warning unless
+    the new weights are a copy of other tensors or a cast of the old, since merging or pruning may be meant too.
     """
     main = next((one for one in runs.so_far if one.spec.name == MAIN), run)
     works: dict[int, Pause] = {}
@@ -39,6 +40,7 @@ def changed_by_work(runs: Runs, run: Run) -> Iterator[Finding]:
         if pause.changed_for_work >= _NEARLY_ALL * pause.trained and not _is_averaging(run, number):
             yield Finding(
                 code="weights_left_changed",
+                severity="error" if pause.is_copy_or_cast else "warning",
                 message=f"after step {number}, the weights are changed for the {pause.work} at {pause.location}, and "
                 "training goes on from the changed ones",
                 step=number + 1,
@@ -136,7 +138,7 @@ def schedule_ends_early(job: Job, runs: Runs, run: Run) -> Iterator[Finding]:
 
 
 def _length(main: Run, counted: Run) -> int | None:
-    return min(filter(None, [intervals.length(intervals.trends(counted)), _by_epochs(main, counted)]), default=None)
+    return min(filter(None, [*intervals.ends(intervals.trends(counted)), _by_epochs(main, counted)]), default=None)
 
 
 def _by_epochs(main: Run, counted: Run) -> int | None:

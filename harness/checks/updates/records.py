@@ -53,6 +53,7 @@ class Pause(Kind):
     trained: int = 0  # sampled tensors that the last step changed
     changed: list[str] = []  # of those, the ones that the pause left changed...
     changed_for_work: int = 0  # ...and how many of these were so when the work began
+    is_copy_or_cast: bool = False  # of other tensors, or of themselves
     batch_norm: str | None = None  # a counter of BatchNorm that an evaluation over a loader raised
 
 

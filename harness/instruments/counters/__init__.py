@@ -11,10 +11,11 @@ from harness.evidence.record import Kind, Record
 
 # multiple:  `step % 100 == 0`, and `not step % 100`
 # remainder: `step % 100 == 99`, and `tokens // 4096 > last`
+# guard:     `step > 100` in `step > 100 and step % 1000 == 0`
 # threshold: `if tokens >= next_save:`, where the body moves `next_save` on
 # limit:     `while step < 40_000`, and `if step >= total: break`
 # loop:      `for epoch in range(30)`
-Form = Literal["multiple", "remainder", "threshold", "limit", "loop"]
+Form = Literal["multiple", "remainder", "guard", "threshold", "limit", "loop"]
 
 
 class RecordLoopFiles(Recorder):
@@ -69,6 +70,7 @@ class SkipAhead(Intervention):
 
     files: list[str]
     pretences: list[Pretence]
+    until: int | None = None  # the last update at which they hold
 
 
 class Skipped(Kind):

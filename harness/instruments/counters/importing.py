@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import xxhash
@@ -42,9 +42,13 @@ def rewrite(files: Collection[str], handler: object, assignment: Assignment) -> 
     _rewritten = rewritten
     setattr(builtins, HANDLER, handler)
     _IMPORTING.wrap(get_code)
-    for module in set(sys.modules.values()):
+    rewrite_imported(list(sys.modules.values()))
+
+
+def rewrite_imported(modules: list[ModuleType]) -> None:
+    for module in modules:
         path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and (code := rewritten(path)):
+        if isinstance(path, str) and (code := _rewritten(path)):
             _replace_functions(vars(module), code)
 
 

@@ -116,7 +116,7 @@ class CounterRecorder(_Handler[RecordCounters]):
         return value
 
     def _outcome(self, site: str, form: Form, is_equality: bool, left: Any, right: Any, outcome: bool) -> bool:
-        for value, bound, is_on_right in ((left, right, False), (right, left, True)):
+        for value, bound, is_on_right in ((left, right, False), (right, left, True)) if form != "guard" else ():
             is_new = bound not in self._counters[site, is_on_right]
             if type(value) is int and (counter := self._note(site, form, value, bound, is_on_right)):
                 if is_new:
@@ -139,7 +139,9 @@ class CounterSkipper(_Handler[SkipAhead]):
     def install(self) -> None:
         self._pretences = {(one.site, one.bound): one for one in self.options.pretences}
         self._shifts: dict[tuple[str, float, int], int] = {}
-        self._due: set[tuple[str, int, int]] = set()  # a counter's text and true value, and the update
+        self._due: dict[tuple[str, int, int], int] = {}  # a counter's text, true value and update -> what it seemed
+        self._due_at: int | None = None
+        self._last_moment = max((update for one in self.options.pretences for update in one.values), default=0)
         self._record = Skipped()
         self._forwards, self._paused_at = 0, 0.0
         importing.rewrite(self.options.files, self, self.observer.assignment)
@@ -161,6 +163,8 @@ class CounterSkipper(_Handler[SkipAhead]):
         yield self._record
 
     def _pretence(self, site: str, *bounds: float) -> Pretence | None:
+        if self.update > (self.options.until or self.update):
+            return None
         return next((found for one in (*bounds, None) if (found := self._pretences.get((site, one)))), None)
 
     def _is_on(self, pretence: Pretence) -> bool:
@@ -175,11 +179,14 @@ class CounterSkipper(_Handler[SkipAhead]):
         """Returns the value that the plan gives this counter now.
 
         A test that no run has met yet is guarded by another, as in `if step % 100 == 0: if step % 5000 == 0: save()`.
-        It is due when one on the same counter has just been.
+        It sees what the other saw. At the last moment it is due in any case, unless the plan knows its interval.
         """
         if not (pretence := self._pretence(site, bound)):
-            is_guarded = form == "multiple" and 0 < value < bound and (text, value, self.update) in self._due
-            return 0 if is_guarded else value
+            seeming = self._due.get((text, value, self.update))
+            if seeming is None or form != "multiple" or not 0 < value < bound:
+                return value
+            is_planned = any(bound == other for _, other in self._pretences)
+            return 0 if self.update >= self._last_moment and not is_planned else seeming
         if self._is_on(pretence):
             seeming = 0
         elif self.update in pretence.values:
@@ -188,10 +195,12 @@ class CounterSkipper(_Handler[SkipAhead]):
             return value
         if form == "remainder" or seeming % bound == 0:
             self._tell(site)
-            self._due.add((text, value, self.update))
+            self._due[text, value, self.update], self._due_at = seeming, self.update
         return seeming
 
     def _outcome(self, site: str, form: Form, is_equality: bool, left: Any, right: Any, outcome: bool) -> bool:
+        if form == "guard":
+            return outcome or self._due_at == self.update
         if (pretence := self._pretence(site, right, left)) and self._is_on(pretence):
             self._tell(site)
             return pretence.outcome

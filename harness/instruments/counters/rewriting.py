@@ -50,6 +50,8 @@ class _Rewriter(ast.NodeTransformer):
         for test in _conditions(node.test):
             if isinstance(test, ast.Compare) and _is_moved_on(test, node.body):
                 self._forms[test] = "threshold"
+        if isinstance(node.test, ast.BoolOp):
+            self._mark_guards(node.test)
         return self.generic_visit(node)
 
     def visit_Return(self, node: ast.Return | ast.Assign) -> ast.AST:
@@ -95,6 +97,16 @@ class _Rewriter(ast.NodeTransformer):
             elif isinstance(one, ast.Compare) and of_comparisons:
                 self._forms[one] = of_comparisons
 
+    def _mark_guards(self, test: ast.BoolOp) -> None:
+        """Puts `step > start` behind a `step % every == 0` beside it, so that the interval is seen from the start."""
+        parts = test.values
+        for inner in (one for one in parts if isinstance(one, ast.BoolOp)):
+            self._mark_guards(inner)
+        for index in range(len(parts) - 1) if isinstance(test.op, ast.And) else ():
+            for guard, other in ((parts[index], parts[index + 1]), (parts[index + 1], parts[index])):
+                if _is_guard_of(guard, other):
+                    parts[index : index + 2], self._forms[guard] = [other, guard], "guard"
+
     def _call(self, method: str, node: ast.expr, facts: list[str], *operands: ast.expr) -> ast.expr:
         constants = map(ast.Constant, [f"{self._file}:{node.lineno}:{node.col_offset}", *facts])
         function = ast.Attribute(ast.Name(HANDLER, ast.Load()), method, ast.Load())
@@ -123,6 +135,18 @@ def _is_division(node: ast.expr) -> bool:
 
 def _is_modulo(node: ast.expr) -> bool:
     return _is_division(node) and isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)
+
+
+def _is_guard_of(guard: ast.expr, other: ast.expr) -> bool:
+    if not (isinstance(guard, ast.Compare) and len(guard.ops) == 1 and isinstance(guard.ops[0], ast.Gt | ast.GtE)):
+        return False
+    nodes = list(ast.walk(other))
+    dividends = (node.left for node in nodes if isinstance(node, ast.BinOp) and _is_modulo(node))
+    names = {ast.unparse(part) for one in dividends for part in ast.walk(one) if isinstance(part, ast.expr)}
+    is_from_start = isinstance(guard.comparators[0], ast.Constant) and guard.comparators[0].value in (0, 1)
+    return (
+        ast.unparse(guard.left) in names and not is_from_start and not any(isinstance(node, ast.Call) for node in nodes)
+    )
 
 
 def _may_end_training(statement: ast.stmt) -> bool:

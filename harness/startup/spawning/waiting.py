@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from typing import Any, NoReturn
 
 from harness.evidence.assignment import Assignment
 from harness.evidence.run import Ended
+from harness.instruments.counters.importing import rewrite_imported
 from harness.rank import child_processes, process
 from harness.rank.event_sender import EventSender
 from harness.startup import shared_imports
@@ -93,6 +95,7 @@ def _run_spawned(pickled: io.BytesIO) -> None:
     first = state["_current_process"]
     first._inheriting = True  # makes a script without a __main__ guard fail as it would
     spawn.prepare(pickle.load(pickled))
+    rewrite_imported([sys.modules["__main__"]])  # it was compiled past the import system
     child = pickle.load(pickled)
     state["_current_process"] = child
     state["_parent_process"] = state["_ParentProcess"](child._parent_name, child._parent_pid, os.pipe()[0])

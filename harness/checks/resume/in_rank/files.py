@@ -16,6 +16,7 @@ from harness.checks.resume.records import (
     KillDuringSave,
     Killed,
     Loaded,
+    OtherLoaded,
     RecordCheckpointFiles,
     SavedFile,
     WatchLoading,
@@ -29,6 +30,7 @@ from harness.rank.hooks.listener import InstrumentT, Listener
 from harness.rank.patching import on_audit
 
 _NO_CHECKPOINTS = re.compile(r"^/(dev|proc|sys)/|/__pycache__/|/torchinductor_|/\.triton/|\.(lock|log|so|py)$")
+_NUMBERS = re.compile(r"\d+")
 _SAVING = re.compile(r"(?i)save|write|checkpoint")
 _WAITING = ("/threading.py", "/queue.py", "/selectors.py", "/connection.py", "/futures/thread.py")
 _LONGEST_SAVE = 60  # seconds
@@ -62,9 +64,10 @@ class _WriteListener(Listener[InstrumentT]):
         self._busy.is_set = True
         try:
             if isinstance(file, str | bytes | os.PathLike):
-                path = _real(file, observer.assignment.locator)
+                resolve = _real if fills_file else _entry
+                path = resolve(file, observer.assignment.locator)
                 if not (_NO_CHECKPOINTS.search(path) or is_library(path)):
-                    self.writes(path, fills_file, source and _real(source, observer.assignment.locator))
+                    self.writes(path, fills_file, source and _entry(source, observer.assignment.locator))
         finally:
             self._busy.is_set = False
 
@@ -129,6 +132,7 @@ class SaveKiller(_WriteListener[KillDuringSave]):
 class LoadingWatcher(Listener[WatchLoading]):
     def install(self) -> None:
         self._read: set[str] = set()
+        self._forms = {_NUMBERS.sub("", path) for path in self.options.paths}
         on_audit(["open"], lambda event, args: self._hear(args[0]) if args[2] & os.O_ACCMODE == os.O_RDONLY else None)
         before_native_access(lambda path, access: self._hear(path) if access == "read" else None)
 
@@ -136,13 +140,20 @@ class LoadingWatcher(Listener[WatchLoading]):
         if not isinstance(file, str | bytes | os.PathLike) or self.observer.is_loading:
             return
         locator = self.observer.assignment.locator
-        if (path := _real(file, locator)) in self.options.paths and path not in self._read:
+        if (path := _real(file, locator)) not in self._read and _NUMBERS.sub("", path) in self._forms:
             self._read.add(path)
-            self.observer.note(Loaded(path=path, location=users_location(locator)))
+            loaded = Loaded(path=path, location=users_location(locator))
+            self.observer.note(loaded if path in self.options.paths else OtherLoaded(path=locator.display(path)))
 
 
 def _real(file: Any, locator: Locator) -> str:
     return locator.tidy(os.path.realpath(os.fsdecode(file)))
+
+
+def _entry(file: Any, locator: Locator) -> str:
+    """A rename or a removal acts on a link itself, and not on the file that it leads to."""
+    folder, name = os.path.split(os.path.abspath(os.fsdecode(file)))
+    return os.path.join(_real(folder, locator), name)
 
 
 def _wait_for_background_saves() -> None:

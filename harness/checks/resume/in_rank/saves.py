@@ -29,17 +29,23 @@ class SaveRecorder(Listener[RecordSaves]):
     def install(self) -> None:
         self._saves: dict[int, Save] = {}
         self._taken: dict[int, set[Any]] = {}
+        self._scheduler_steps: dict[int, dict[int, int]] = {}
         before_save(self.observer, self._note_save)
         for what, patch in _STATE_DICTS.items():
             patch.wrap(functools.partial(self._take_state, what))
 
     def run_records(self, is_end: bool) -> Iterator[Kind]:
-        saves = list(self._saves.values())
-        yield Saves(saves=[one.model_copy(update={"has": self._taken.get(one.step, set())}) for one in saves])
+        for save in (saves := list(self._saves.values())):
+            save.has = set(self._taken.get(save.step, ()))
+            save.scheduler_steps = sum(self._scheduler_steps.get(save.step, {}).values())
+        yield Saves(saves=saves)
 
-    def _take_state(self, what: str, state_dict: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._taken.setdefault(self.observer.step.number - 1, set()).add(what)
-        return state_dict(*args, **kwargs)
+    def _take_state(self, what: str, state_dict: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state, step = state_dict(owner, *args, **kwargs), self.observer.step.number - 1
+        if state and not self.observer.boundary.inside:
+            self._taken.setdefault(step, set()).add(what)
+            self._scheduler_steps.setdefault(step, {})[id(owner)] = max(0, int(getattr(owner, "last_epoch", 0)))
+        return state
 
     def _note_save(self, held: list[Tensor]) -> None:
         """A background thread writes the state that was last taken, however far training has gone since."""

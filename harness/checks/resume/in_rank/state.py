@@ -37,6 +37,7 @@ class BucketOrderKeeper(Listener[KeepBucketOrder]):
 class StateRecorder(Listener[RecordState]):
     def install(self) -> None:
         self._loss_scale: float | None = None
+        self._steps_at_scale = 0
         self._schedulers: list[weakref.ref[Any]] = []
         _SCALED_STEP.wrap(self._scaled_step)
         _SCHEDULERS.wrap(self._build_scheduler)
@@ -50,7 +51,9 @@ class StateRecorder(Listener[RecordState]):
             ),
             optimizer={index: _digest(state) for index, (_, state) in enumerate(_states(optimizer)) if state},
             loss_scale=self._loss_scale,
-            scheduler_steps=[int(one.last_epoch) for built in self._schedulers if (one := built())],
+            scheduler_steps=sum(max(0, int(one.last_epoch)) for built in self._schedulers if (one := built())),
+            steps_at_scale=self._steps_at_scale,
+            optimizer_number=next((n for n, one in enumerate(self.observer.optimizers()) if one is optimizer), 0),
             squares=self._squares(optimizer) if self.options.with_squares else {},
         )
         self._loss_scale = None
@@ -68,6 +71,7 @@ class StateRecorder(Listener[RecordState]):
 
     def _scaled_step(self, step: Function, scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> Any:
         self._loss_scale = self._loss_scale or scaler.get_scale()
+        self._steps_at_scale = self.observer.boundary.own(scaler.state_dict)().get("_growth_tracker", 0)
         return step(scaler, *args, **kwargs)
 
     def _build_scheduler(self, init: Function, scheduler: object, /, *args: Any, **kwargs: Any) -> None:

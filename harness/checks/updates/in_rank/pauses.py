@@ -1,5 +1,6 @@
 """Watches a sample of the weights, and BatchNorm's counters, while a script evaluates or saves between two steps."""
 
+import gc
 import threading
 import weakref
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from harness.checks.updates.records import Pause, RecordPauses
@@ -74,7 +76,18 @@ class PauseRecorder(Listener[RecordPauses]):
         if self._record.work is None or not self._for_work:
             is_first, self._for_work = self._record.work is None, set(self._changed())
             if is_first or self._for_work:
+                self._record.is_copy_or_cast = any(map(self._is_copy_or_cast, sorted(self._for_work)[:1]))
                 self._record.work, self._record.location = work, users_location(self.observer.assignment.locator)
+
+    def _is_copy_or_cast(self, name: str) -> bool:
+        weight, old = tensors.local(self._watched[name]), self._stepped[name]
+        new = tensors.spread_sample(weight).to(old)
+        if any(torch.equal(new, old.to(dtype).to(old)) for dtype in (torch.float16, torch.bfloat16)):
+            return True
+        live = (one for one in gc.get_objects() if type(one) in (Tensor, nn.Parameter, DTensor))
+        alike = (part for part in map(tensors.local, live) if not part.is_nested and part.shape == weight.shape)
+        others = (one for one in alike if one.layout == torch.strided and one.data_ptr() not in (0, weight.data_ptr()))
+        return any(torch.equal(tensors.spread_sample(one).to(new), new) for one in others)
 
     def _samples(self) -> dict[str, Tensor]:
         return {name: tensors.spread_sample(one) for name, one in self._watched.items()}
