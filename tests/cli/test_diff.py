@@ -40,6 +40,22 @@ def test_an_edit_is_compared_with_head_and_the_repository_is_left_alone(harness,
     assert state_of(tmp_path) == before
 
 
+def test_the_base_can_search_and_clear_untracked_folders(harness, tmp_path):
+    uses_folders = (
+        "import os, pathlib, shutil\n"
+        "assert len(list(pathlib.Path('data').rglob('*.txt'))) == 1\n"
+        "shutil.rmtree('saved') if os.environ['RANK'] == '0' else None\n"
+    )
+    commit(tmp_path, {"train.py": uses_folders + SCRIPT, "data/README": "", ".gitignore": "data/train\nsaved"})
+    for name in ("data/train/cats/1.txt", "saved/last.pt"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text("mine")
+    before = state_of(tmp_path)
+    ended = harness(f"{DIFF} train.py")
+    assert ended.code == 0, ended
+    assert state_of(tmp_path) == before
+
+
 def test_other_arguments_need_no_repository(harness):
     ended = harness("diff --steps 5 --out out --base-args='--batch-size 4' train.py")
     assert ended.code == 0, ended

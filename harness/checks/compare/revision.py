@@ -10,11 +10,13 @@ from pathlib import Path
 
 from harness.errors import Unverified, UsageError
 from harness.instruments.base import Checkout
+from harness.results.files import MARKER
 from harness.sandbox.folders import remove_tree
 from harness.scenario.spelling import quoted
 
 _SUBMODULE = "160000"
 _LINKED_PARENTS = 2  # so that a path such as ../data still leads somewhere
+_MOST_ENTRIES = 10_000  # of an untracked folder that is rebuilt; a larger one is linked as a whole
 
 
 class _GitFailed(Exception):
@@ -96,9 +98,41 @@ def _link_entries(real: Path, own: Path, left_out: set[Path], holders: set[Path]
                 continue
             if entry not in holders and not counterpart.exists():
                 own.mkdir(parents=True, exist_ok=True)
-                counterpart.symlink_to(entry)
+                _link(entry, counterpart)
             elif entry.is_dir() and not counterpart.is_file():
                 _link_entries(entry, counterpart, left_out, holders)
+
+
+def _link(real: Path, own: Path) -> None:
+    """A folder is rebuilt from links if it can be, since `os.walk` and `rglob` skip a link and `rmtree` refuses one."""
+    entries = _entries_to_rebuild(real)
+    if entries is None:
+        own.symlink_to(real)
+        return
+    own.mkdir()
+    for entry in entries:
+        counterpart = own / os.path.relpath(entry.path, real)
+        counterpart.mkdir() if entry.is_dir(follow_symlinks=False) else counterpart.symlink_to(entry.path)
+
+
+def _entries_to_rebuild(folder: Path) -> list[os.DirEntry[str]] | None:
+    """All below it, parents first. None if it is no plain folder, is hidden or large, or holds the harness's results."""
+    if folder.is_symlink() or folder.name.startswith("."):
+        return None
+    found: list[os.DirEntry[str]] = []
+    waiting = [str(folder)]
+    try:
+        while waiting:
+            with os.scandir(waiting.pop()) as entries:
+                for entry in entries:
+                    if entry.name == MARKER or len(found) == _MOST_ENTRIES:
+                        return None
+                    found.append(entry)
+                    if entry.is_dir(follow_symlinks=False):
+                        waiting.append(entry.path)
+    except OSError:
+        return None
+    return found
 
 
 def _link_neighbours(real: Path, own: Path, left_out: Path) -> None:
