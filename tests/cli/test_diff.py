@@ -59,7 +59,7 @@ def test_the_base_can_search_and_clear_untracked_folders(harness, tmp_path):
 def test_other_arguments_need_no_repository(harness):
     ended = harness("diff --steps 5 --out out --base-args='--batch-size 4' train.py")
     assert ended.code == 0, ended
-    assert compare_check()["message"].startswith("identical; time ")
+    assert compare_check()["message"].startswith("identical in 5 steps; time ")
     assert compare_check()["metrics"]["ratio/peak_memory_bytes"] > 0
 
 

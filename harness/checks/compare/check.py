@@ -95,7 +95,7 @@ def _up_to_rounding(trial: PairedRuns, options: CompareOptions) -> Judging:
         notes.insert(0, f"The losses and weights were the same, bit for bit, in each of {steps}.")
     else:
         notes.insert(0, f"In {steps}, {_largest(outcome, 'gradient')}, and {_largest(outcome, 'update')}.")
-    headline = "identical" if outcome.is_identical else "equal up to rounding"
+    headline = f"{'identical' if outcome.is_identical else 'equal up to rounding'} in {steps}"
     warnings = [finding for finding in findings if finding.severity == "warning"]
     return passed("; ".join(filter(None, [headline, ", ".join(ratios)])), *notes, findings=warnings, **details)
 
