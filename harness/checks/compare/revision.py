@@ -116,7 +116,7 @@ def _link(real: Path, own: Path) -> None:
 
 
 def _entries_to_rebuild(folder: Path) -> list[os.DirEntry[str]] | None:
-    """All below it, parents first. None if it is no plain folder, is hidden or large, or holds the harness's results."""
+    """All below it, parents first. None if it is no plain folder, is hidden or large, or holds results."""
     if folder.is_symlink() or folder.name.startswith("."):
         return None
     found: list[os.DirEntry[str]] = []
