@@ -1,7 +1,7 @@
 """How the monitors of one job's nodes meet. The one beside rank 0 judges, and the others send it their ranks' events.
 
-That one listens only if the job has ranks elsewhere, and only until all of them are accounted for. Rank 0 posts its
-port and a random token in the job's own store, so that whoever may call could have joined the job itself.
+That one listens only if the job has ranks elsewhere, and only until all of them have called or are overdue. Rank 0
+posts its port and a random token in the job's own store, so that whoever may call could have joined the job itself.
 """
 
 import json

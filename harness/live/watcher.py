@@ -28,6 +28,7 @@ from harness.results.verdict import JobResult
 _TICK_SECONDS = 0.5
 _WRITE_SECONDS = 5  # at least; and writing takes no more than a tenth of the time
 _LOCAL_RANKS_SECONDS = 1  # after rank 0 has joined, a rank that is still missing is on another node
+_LISTENING_SECONDS = 120  # after the first step, by which time every rank has joined
 _OTHER_NODES_SECONDS = 10  # for their ranks to end, after this node's command has
 _GRACE_SECONDS = 15  # between SIGTERM and SIGKILL
 _STOPPING_SECONDS = 120  # for so long after a signal to stop, a rank's death is no finding
@@ -65,6 +66,7 @@ class Watcher:
         self.attempt = Attempt(name, world_size, self._settings, now)
         self.followers, self._judging_node = Followers(), JudgingNode()
         self._joined_at: float | None = None
+        self._stepping_since: float | None = None
         self._has_listened = self._is_following = self._is_released = False
 
     def run(self) -> None:
@@ -223,7 +225,10 @@ class Watcher:
 
     def _meet_other_nodes(self, now: float) -> None:
         joined = [rank for rank in self._local if rank.is_watched and rank.facts.backend and rank.hello]
-        if len(self.attempt.ranks) == self.attempt.ranks.world_size:
+        if self.followers.listener and self._stepping_since is None and self.attempt.ranks.steps():
+            self._stepping_since = now
+        has_waited = now - (self._stepping_since or now) > _LISTENING_SECONDS
+        if has_waited or len(self.attempt.ranks) == self.attempt.ranks.world_size:
             self.followers.stop_listening()
         elif joined and not (self._is_following or self._has_listened):
             first = min(joined, key=lambda rank: rank.hello.rank if rank.hello else 0)

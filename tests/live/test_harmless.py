@@ -141,3 +141,33 @@ def test_bad_input_names_its_cause(arguments, message, capsys, tmp_path, monkeyp
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+# Its second rank never calls, as when that cannot be watched.
+HALF_SEEN = """
+import os, time, torch, torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+while not os.path.exists("seen"):
+    time.sleep(0.01)
+torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
+time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.nightly
+def test_a_job_without_an_address_is_awaited_on_loopback_and_not_for_ever(jobs):
+    impatient = "from harness.live import watcher; watcher._LISTENING_SECONDS = 0"
+    job = jobs.monitor(
+        "-c", HALF_SEEN, launcher=[sys.executable], options=("--metrics", "off"), first=impatient, MASTER_ADDR=""
+    )
+    watcher = watcher_of(job.until_told("watching"))
+
+    def addresses():
+        return [one.laddr.ip for one in watcher.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
+
+    job.until(addresses)
+    assert addresses() == ["127.0.0.1"]
+    (jobs.folder / "seen").touch()
+    job.until(lambda: not addresses())

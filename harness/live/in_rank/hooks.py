@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
@@ -135,20 +136,29 @@ def _step(recorder: Recorder, optimizer: Any) -> None:
     recorder.after_step(optimizer)
 
 
-def _before_joining(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A rank may hang in this very call, so it says who it is beforehand if it can."""
-    given = dict(zip(("backend", "init_method", "timeout", "world_size", "rank"), args, strict=False)) | kwargs
+def _before_joining(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """A rank may hang in this very call, so it says who it is beforehand if it can. Returns its meeting place."""
+    given = dict(zip(("backend", "init_method", "timeout", "world_size", "rank", "store"), args, strict=False)) | kwargs
     rank, world_size = (
         _number(name.upper()) if given.get(name) in (None, -1) else int(given[name]) for name in ("rank", "world_size")
     )
+    master_addr = _meeting_place(given.get("init_method"), given.get("store"))
     if rank is not None and world_size:
-        _become_rank(rank, world_size, in_group=True)
-    return True
+        _become_rank(rank, world_size, in_group=True, master_addr=master_addr)
+    return master_addr
 
 
-def _after_joining(recorder: Recorder, token: object, result: object, error: BaseException | None) -> None:
+def _meeting_place(init_method: str | None, store: object) -> str:
+    """The host at which the ranks meet. Without one they are all taken to be here, unless Slurm says otherwise."""
+    host = store.host if isinstance(store, dist.TCPStore) else None
+    if init_method and init_method.startswith("tcp://"):
+        host = urlsplit(init_method).hostname
+    return host or os.environ.get("MASTER_ADDR") or ("" if (_number("SLURM_NNODES") or 1) > 1 else "127.0.0.1")
+
+
+def _after_joining(recorder: Recorder, master_addr: str, result: object, error: BaseException | None) -> None:
     if error is None:
-        _become_rank(dist.get_rank(), dist.get_world_size(), in_group=True)
+        _become_rank(dist.get_rank(), dist.get_world_size(), in_group=True, master_addr=master_addr)
         recorder.facts.backend = str(dist.get_backend_config())
 
 
@@ -158,13 +168,13 @@ def _after_process(recorder: Recorder, token: object, result: object, error: Bas
         _reporter.finish(error)
 
 
-def _become_rank(rank: int, world_size: int, in_group: bool) -> None:
+def _become_rank(rank: int, world_size: int, in_group: bool, master_addr: str = "") -> None:
     global _reporter
     os.environ[CLAIMED_VARIABLE] = "1"
     if _reporter is None:
         _recorder.start(_guarded)
         _reporter = Reporter(_recorder)
-    _reporter.introduce(rank, world_size, in_group)
+    _reporter.introduce(rank, world_size, in_group, master_addr)
 
 
 def _forget_parent() -> None:

@@ -48,13 +48,13 @@ class Reporter:
         self._thread = threading.Thread(target=self._run, name="harness-monitor", daemon=True)
         atexit.register(self._at_exit)
 
-    def introduce(self, rank: int, world_size: int, in_group: bool) -> None:
+    def introduce(self, rank: int, world_size: int, in_group: bool, master_addr: str) -> None:
         hello = Hello(
             rank,
             world_size,
             in_group,
             cwd=os.getcwd(),
-            master_addr=os.environ.get("MASTER_ADDR", ""),
+            master_addr=master_addr,
             master_port=os.environ.get("MASTER_PORT", ""),
             restart=os.environ.get("TORCHELASTIC_RESTART_COUNT", ""),
             is_whole_job_local=os.environ.get("LOCAL_WORLD_SIZE") == str(world_size),
