@@ -23,6 +23,7 @@ _NO_RANK = (
     "Ranks must be Python processes that import torch, on this node and outside any container that the command starts. "
     "They must keep PYTHONPATH and HARNESS_MONITOR, and run without -E, -I or -S."
 )
+_OTHER_JOB = "the command started a second job beside this one, which was not watched"
 _OTHER_NODES = "Start the monitor on every node, as in `srun harness monitor -- ...`, and let them reach rank 0's host."
 
 
@@ -34,7 +35,7 @@ class Attempt:
         self.throughput = Throughput(self.ranks, settings.flops_per_step, settings.peak_flops)
         self._judges = (self.liveness, Finite(self.ranks), Replicas(self.ranks), self.throughput, self._hosts)
         self._findings: dict[str, dict[object, Finding]] = {judge.check: {} for judge in self._judges}
-        self.notes: dict[str, None] = {}
+        self.has_other_job = False
         self._remarked: set[str] = set()
         self._stepping_since: float | None = None
         self.is_over = False
@@ -78,6 +79,9 @@ class Attempt:
             self._stepping_since = now
         if now - (self._stepping_since or now) > _MEETING_SECONDS and (unseen := self.ranks.unseen()):
             remarks["unseen"] = f"{wording.ranks(unseen)} cannot be watched. {_OTHER_NODES}"
+        if self.has_other_job:
+            spared = ", and --on-hang abort waits for its end" if self._settings.aborts_on_hang else ""
+            remarks["other job"] = _OTHER_JOB + spared
         if broken := next((rank for rank in ranks if rank.facts.failure), None):
             remarks["hooks"] = f"the hooks on rank {broken.number} failed, and it trains on: {broken.facts.failure}"
         busy = next((rank for rank in ranks if rank.work and rank.is_running and rank.snapshot), None)
@@ -104,7 +108,7 @@ class Attempt:
             backend=wording.listing(sorted(backends - {""})),
             workload=self._settings.shown_command,
             nodes=len({rank.node for rank in self.ranks.values()}) or 1,
-            notes=list(self.notes),
+            notes=[wording.sentence(_OTHER_JOB)] if self.has_other_job else [],
             seconds=self._judged_at - self._began,
             running=not self.is_over,
         )
@@ -149,6 +153,8 @@ class Attempt:
             instead = unverified("not_watched", message)
         elif not self.ranks.steps() and check != "liveness":
             instead = unverified("no_steps", "no rank was seen to take an optimizer step")
+        elif self.has_other_job and judgement.status == "pass":
+            instead = unverified("not_watched", _OTHER_JOB + so_far, "Give each job a monitor of its own.")
         else:
             return judgement
         return replace(

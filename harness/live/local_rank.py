@@ -33,6 +33,7 @@ class LocalRank:
         self.hello: Hello | None = None
         self.facts = Facts()
         self.is_watched = False  # it has a place in the present attempt
+        self.is_of_other_job = False
         self._progress, self._progress_at, self._heard_at = -1, now, now
         self._usages: deque[tuple[usage.Usage, int]] = deque()  # with the stack's moves by then
         self._moves, self._may_wait, self._was_spied = 0, False, False

@@ -130,6 +130,8 @@ class Watcher:
             if not rank.connection.open:
                 self._local.remove(rank)
                 self._pass_on(rank, *rank.departure(), now)
+                if rank.is_of_other_job:  # the watched one may have been waiting for it
+                    self.attempt.liveness.note_progress()
 
     def _pass_on(self, rank: LocalRank, kind: str, fields: dict[str, Any], now: float) -> None:
         if rank.is_watched and rank.hello:
@@ -156,8 +158,8 @@ class Watcher:
         if ranks.world_size == hello.world_size and is_free and all(_agree(hello, other) for other in here):
             rank.is_watched = True
         elif not rank.is_watched and any(one.hello and (one.hello.in_group or not hello.in_group) for one in others):
-            if hello.in_group:
-                self.attempt.notes["The command started a second job beside this one, which was not watched."] = None
+            if hello.in_group or hello.world_size == 1:
+                rank.is_of_other_job = self.attempt.has_other_job = True
         else:
             for other in others:
                 other.is_watched = False
@@ -258,7 +260,8 @@ class Watcher:
                 self._write_due = self._publish_due = now
             for remark in () if liveness.is_stopping else self.attempt.remarks():
                 say(self._settings.secrets.mask(remark))
-            if liveness.is_hung and self._settings.aborts_on_hang and not self.attempt.is_over:
+            may_abort = not any(rank.is_of_other_job and not rank.is_watched for rank in self._local)
+            if liveness.is_hung and self._settings.aborts_on_hang and may_abort and not self.attempt.is_over:
                 self.followers.tell("abort")
                 self._abort(now)
         if self._aborted_at is not None and now - self._aborted_at > _GRACE_SECONDS:

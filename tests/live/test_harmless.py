@@ -171,3 +171,31 @@ def test_a_job_without_an_address_is_awaited_on_loopback_and_not_for_ever(jobs):
     assert addresses() == ["127.0.0.1"]
     (jobs.folder / "seen").touch()
     job.until(lambda: not addresses())
+
+
+# The first job to take a step is the watched one. It then idles until the second has ended.
+TWO_JOBS = """
+import os, time, torch
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+if second := os.fork():
+    optimizer.step()
+    open("first", "w").close()
+    os.waitpid(second, 0)
+else:
+    while not os.path.exists("first"):
+        time.sleep(0.05)
+    time.sleep(0.5)
+    while not os.path.exists("enough"):
+        optimizer.step()
+        time.sleep(0.2)
+"""
+
+
+@pytest.mark.slow
+def test_a_second_job_that_is_not_watched_is_neither_ended_nor_passed(jobs):
+    options = ("--timeout", "2s", "--on-hang", "abort")
+    job = jobs.monitor("-c", TWO_JOBS, launcher=[sys.executable], options=options).until_told("[liveness:timeout]")
+    assert "a second job" in job.err
+    (jobs.folder / "enough").touch()
+    assert job.code == 0, job
+    assert "pass" not in [check.status for check in job.summary.jobs[-1].checks], job
