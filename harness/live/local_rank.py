@@ -37,6 +37,7 @@ class LocalRank:
         self._progress, self._progress_at, self._heard_at = -1, now, now
         self._usages: deque[tuple[usage.Usage, int]] = deque()  # with the stack's moves by then
         self._moves, self._may_wait, self._was_spied = 0, False, False
+        self._on_network = False
         self._last_call = -1
         self._pidfd: int = _LIBC.syscall(_PIDFD_OPEN, pid, 0)  # conda's builds of Python lack os.pidfd_open
 
@@ -82,7 +83,9 @@ class LocalRank:
             (before, moves), (latest, _) = self._usages[0], self._usages[-1]
             may_wait = self._may_wait and moves == self._moves
             is_on_gpu = "nccl" in self.facts.backend or self.facts.device != "cpu"
-            work = usage.work_between(before, latest, may_wait=may_wait, may_spin=may_wait and is_on_gpu)
+            work = usage.work_between(
+                before, latest, may_wait=may_wait, may_spin=may_wait and is_on_gpu, on_network=self._on_network
+            )
             yield "usage", {"work": work, "is_silent": is_silent}
 
     def departure(self) -> Event:
@@ -120,6 +123,7 @@ class LocalRank:
         if pending and (issued := self._locate(issued_at)).location:
             position = issued  # an NCCL call returns at once, so the rank itself stands on a later line
         self._may_wait = (bool(pending) or stacks.may_wait(frames)) and not stacks.is_compiling(frames)
+        self._on_network = stacks.is_on_network(frames)
         return {"position": position.model_dump(), "can_wait": self._may_wait, "pending": pending}
 
     def _locate(self, frames: list[StackFrame]) -> Position:

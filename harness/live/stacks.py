@@ -16,6 +16,7 @@ from harness.live.protocol import StackFrame, is_own, is_users, portable, with_a
 _PY_SPY_SECONDS = 3
 # torch waits for other ranks in compiled code below these.
 _WAITING_IN = ("/torch/autograd/graph.py", "/torch/distributed/", "/torch/nn/parallel/")
+_NETWORK = ("<python>/socket.py", "<python>/ssl.py", "<python>/http/client.py")
 _COMPILERS = ("/torch/_inductor/compile_fx", "/torch/_dynamo/convert_frame", "/torch/utils/cpp_extension")
 
 
@@ -32,6 +33,10 @@ def may_wait(stack: Sequence[StackFrame]) -> bool:
     """Whether the innermost frame is one in which torch waits for other ranks, as in a collective or in backward."""
     innermost = next((file for file, _, _ in reversed(stack) if not is_own(file)), "")
     return any(part in innermost for part in _WAITING_IN) and "/torch/distributed/checkpoint/" not in innermost
+
+
+def is_on_network(stack: Sequence[StackFrame]) -> bool:
+    return bool(stack) and portable(stack[-1][0]) in _NETWORK
 
 
 def is_compiling(stack: Sequence[StackFrame]) -> bool:

@@ -26,14 +26,19 @@ class Usage:
     helpers_bytes: int
 
 
-def work_between(before: Usage, now: Usage, *, may_wait: bool, may_spin: bool) -> str:
+def work_between(before: Usage, now: Usage, *, may_wait: bool, may_spin: bool, on_network: bool = False) -> str:
     """Returns what the rank has been doing, or an empty text if it was idle.
 
     It is at work if its training thread reads, writes or computes. Its helpers count too, as when it waits for a
     compiler or a loader's worker, unless it may be waiting for other ranks. `may_spin` says that it waits on a GPU,
     where waiting keeps a core busy. So a rank that writes a checkpoint is at work, and one that sleeps is not.
+
+    The system does not count the bytes of `send` and `recv`. So a thread that is `on_network`, in such a call, moves
+    data if it has run at all.
     """
     seconds = max(now.at - before.at, 0.1)
+    if on_network and now.thread_cpu > before.thread_cpu:
+        return MOVING_DATA
     if now.thread_bytes - before.thread_bytes > _THREAD_BYTES * seconds:
         return MOVING_DATA
     if not may_wait and now.helpers_bytes - before.helpers_bytes > _HELPERS_BYTES * seconds:

@@ -192,6 +192,7 @@ else:
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_a_second_job_that_is_not_watched_is_neither_ended_nor_passed(jobs):
     options = ("--timeout", "2s", "--on-hang", "abort")
     job = jobs.monitor("-c", TWO_JOBS, launcher=[sys.executable], options=options).until_told("[liveness:timeout]")

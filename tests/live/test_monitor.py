@@ -187,3 +187,25 @@ def test_a_framework_s_job_is_watched_to_its_end(jobs, package, script, longer, 
     job = jobs.monitor(script, launcher=launcher, WORLD_SIZE="2")
     assert (job.code, job.summary.status, job.summary.jobs[0].world_size) == (0, "pass", 2), job
     assert job.check("throughput").metrics["samples_per_sec"] > 0
+
+
+# The answer trickles in for longer than the timeout, and then stops coming.
+DOWNLOADS = """
+import socket, threading, time, torch
+ours, theirs = socket.socketpair()
+def answer():
+    for _ in range(40):
+        theirs.sendall(bytes(1000))
+        time.sleep(0.1)
+    print("all was sent", flush=True)
+torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
+threading.Thread(target=answer).start()
+ours.makefile("rb").read()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.nightly
+def test_a_download_is_a_hang_only_once_it_has_stalled(jobs):
+    job = jobs.monitor("-c", DOWNLOADS, launcher=[sys.executable], options=ABORT)
+    assert (job.code, job.out, list(job.findings())) == (1, "all was sent\n", ["timeout"]), job
