@@ -3,9 +3,12 @@
 All watching happens in a child process. Whatever becomes of that one, this process still waits for the command.
 """
 
+import errno
+import functools
 import os
 import secrets
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -62,9 +65,16 @@ def _start(settings: Settings, address: str, mask: set[int | signal.Signals]) ->
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in variables:
         variables.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # torch's default, but in 2.9 the recorder is off
     program = settings.command[0]
+    ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+    spawn = functools.partial(os.posix_spawnp, setsigmask=mask, setsigdef=ignored_by_python)
     try:
-        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        return os.posix_spawnp(program, list(settings.command), variables, setsigmask=mask, setsigdef=ignored_by_python)
+        try:
+            return spawn(program, list(settings.command), variables)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+        # A shell runs a script that has no #! line itself.
+        return spawn("/bin/sh", ["sh", shutil.which(program) or program, *settings.command[1:]], variables)
     except (OSError, ValueError) as error:
         remedy = "Give the command that launches your job, as in: harness monitor -- torchrun train.py"
         why = getattr(error, "strerror", error)

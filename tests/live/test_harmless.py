@@ -56,6 +56,12 @@ def test_each_signal_reaches_the_command_once(jobs):
     assert (job.summary.status, job.check("liveness").reason) == ("unverified", "not_watched")
 
 
+def test_a_launch_script_needs_no_first_line(jobs):
+    (jobs.folder / "launch.sh").write_text('exit "$1"')
+    (jobs.folder / "launch.sh").chmod(0o755)
+    assert jobs.monitor("7", launcher=["./launch.sh"]).code == 7
+
+
 def test_the_job_keeps_its_own_sitecustomize_and_its_own_module_named_harness(jobs):
     (jobs.folder / "lib").mkdir()
     (jobs.folder / "lib" / "sitecustomize.py").write_text("mine = 1")
