@@ -28,6 +28,7 @@ from harness.results.verdict import JobResult
 _TICK_SECONDS = 0.5
 _WRITE_SECONDS = 5  # at least; and writing takes no more than a tenth of the time
 _LOCAL_RANKS_SECONDS = 1  # after rank 0 has joined, a rank that is still missing is on another node
+_LISTENING_SECONDS = 120  # after the first step, by which time every rank has joined
 _OTHER_NODES_SECONDS = 10  # for their ranks to end, after this node's command has
 _GRACE_SECONDS = 15  # between SIGTERM and SIGKILL
 _STOPPING_SECONDS = 120  # for so long after a signal to stop, a rank's death is no finding
@@ -65,6 +66,7 @@ class Watcher:
         self.attempt = Attempt(name, world_size, self._settings, now)
         self.followers, self._judging_node = Followers(), JudgingNode()
         self._joined_at: float | None = None
+        self._stepping_since: float | None = None
         self._has_listened = self._is_following = self._is_released = False
 
     def run(self) -> None:
@@ -128,6 +130,8 @@ class Watcher:
             if not rank.connection.open:
                 self._local.remove(rank)
                 self._pass_on(rank, *rank.departure(), now)
+                if rank.is_of_other_job:  # the watched one may have been waiting for it
+                    self.attempt.liveness.note_progress()
 
     def _pass_on(self, rank: LocalRank, kind: str, fields: dict[str, Any], now: float) -> None:
         if rank.is_watched and rank.hello:
@@ -154,8 +158,8 @@ class Watcher:
         if ranks.world_size == hello.world_size and is_free and all(_agree(hello, other) for other in here):
             rank.is_watched = True
         elif not rank.is_watched and any(one.hello and (one.hello.in_group or not hello.in_group) for one in others):
-            if hello.in_group:
-                self.attempt.notes["The command started a second job beside this one, which was not watched."] = None
+            if hello.in_group or hello.world_size == 1:
+                rank.is_of_other_job = self.attempt.has_other_job = True
         else:
             for other in others:
                 other.is_watched = False
@@ -223,7 +227,10 @@ class Watcher:
 
     def _meet_other_nodes(self, now: float) -> None:
         joined = [rank for rank in self._local if rank.is_watched and rank.facts.backend and rank.hello]
-        if len(self.attempt.ranks) == self.attempt.ranks.world_size:
+        if self.followers.listener and self._stepping_since is None and self.attempt.ranks.steps():
+            self._stepping_since = now
+        has_waited = now - (self._stepping_since or now) > _LISTENING_SECONDS
+        if has_waited or len(self.attempt.ranks) == self.attempt.ranks.world_size:
             self.followers.stop_listening()
         elif joined and not (self._is_following or self._has_listened):
             first = min(joined, key=lambda rank: rank.hello.rank if rank.hello else 0)
@@ -253,7 +260,8 @@ class Watcher:
                 self._write_due = self._publish_due = now
             for remark in () if liveness.is_stopping else self.attempt.remarks():
                 say(self._settings.secrets.mask(remark))
-            if liveness.is_hung and self._settings.aborts_on_hang and not self.attempt.is_over:
+            may_abort = not any(rank.is_of_other_job and not rank.is_watched for rank in self._local)
+            if liveness.is_hung and self._settings.aborts_on_hang and may_abort and not self.attempt.is_over:
                 self.followers.tell("abort")
                 self._abort(now)
         if self._aborted_at is not None and now - self._aborted_at > _GRACE_SECONDS:

@@ -56,6 +56,12 @@ def test_each_signal_reaches_the_command_once(jobs):
     assert (job.summary.status, job.check("liveness").reason) == ("unverified", "not_watched")
 
 
+def test_a_launch_script_needs_no_first_line(jobs):
+    (jobs.folder / "launch.sh").write_text('exit "$1"')
+    (jobs.folder / "launch.sh").chmod(0o755)
+    assert jobs.monitor("7", launcher=["./launch.sh"]).code == 7
+
+
 def test_the_job_keeps_its_own_sitecustomize_and_its_own_module_named_harness(jobs):
     (jobs.folder / "lib").mkdir()
     (jobs.folder / "lib" / "sitecustomize.py").write_text("mine = 1")
@@ -141,3 +147,62 @@ def test_bad_input_names_its_cause(arguments, message, capsys, tmp_path, monkeyp
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+# Its second rank never calls, as when that cannot be watched.
+HALF_SEEN = """
+import os, time, torch, torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+while not os.path.exists("seen"):
+    time.sleep(0.01)
+torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
+time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.nightly
+def test_a_job_without_an_address_is_awaited_on_loopback_and_not_for_ever(jobs):
+    impatient = "from harness.live import watcher; watcher._LISTENING_SECONDS = 0"
+    job = jobs.monitor(
+        "-c", HALF_SEEN, launcher=[sys.executable], options=("--metrics", "off"), first=impatient, MASTER_ADDR=""
+    )
+    watcher = watcher_of(job.until_told("watching"))
+
+    def addresses():
+        return [one.laddr.ip for one in watcher.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
+
+    job.until(addresses)
+    assert addresses() == ["127.0.0.1"]
+    (jobs.folder / "seen").touch()
+    job.until(lambda: not addresses())
+
+
+# The first job to take a step is the watched one. It then idles until the second has ended.
+TWO_JOBS = """
+import os, time, torch
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+if second := os.fork():
+    optimizer.step()
+    open("first", "w").close()
+    os.waitpid(second, 0)
+else:
+    while not os.path.exists("first"):
+        time.sleep(0.05)
+    time.sleep(0.5)
+    while not os.path.exists("enough"):
+        optimizer.step()
+        time.sleep(0.2)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.nightly
+def test_a_second_job_that_is_not_watched_is_neither_ended_nor_passed(jobs):
+    options = ("--timeout", "2s", "--on-hang", "abort")
+    job = jobs.monitor("-c", TWO_JOBS, launcher=[sys.executable], options=options).until_told("[liveness:timeout]")
+    assert "a second job" in job.err
+    (jobs.folder / "enough").touch()
+    assert job.code == 0, job
+    assert "pass" not in [check.status for check in job.summary.jobs[-1].checks], job
