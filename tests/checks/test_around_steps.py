@@ -30,6 +30,12 @@ def test_a_cast_for_a_save_must_be_undone(train, back, status):
     assert (check.status, check.reason) == (status, "weights_left_changed" if status == "fail" else None)
 
 
+def test_weights_that_are_shrunk_before_a_save_get_only_a_warning(train):
+    after = "if step == 3: [p.data.mul_(0.8) for p in net.parameters()]; torch.save(net.state_dict(), f'{rank}.pt')"
+    ran = train(["updates"], after=after)
+    assert ran.passed("updates") and [one.code for one in ran.job.check("updates").warnings] == ["weights_left_changed"]
+
+
 def test_weights_that_are_changed_after_every_step_are_no_fault(train):
     after = "for p in net.parameters(): p.data.mul_(0.99)\nif step == 3: torch.save(net.state_dict(), f'{rank}.pt')"
     assert train(["updates"], after=after).passed("updates")

@@ -61,7 +61,7 @@ class Restarter:
         """Returns a run that goes a little past this step, and leaves its files in a view of the same name."""
         instruments = (RecordCheckpointFiles(), RecordSaves(with_digests=True), *more)
         # The restart does not skip ahead, so this run must stop doing so too.
-        until = {"until": past // self.optimizers}
+        until = {"until": past}
         skipping = tuple(
             one.model_copy(update=until) for one in self.variant.interventions if isinstance(one, SkipAhead)
         )

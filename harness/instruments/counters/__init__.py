@@ -70,7 +70,7 @@ class SkipAhead(Intervention):
 
     files: list[str]
     pretences: list[Pretence]
-    until: int | None = None  # the last update at which they hold
+    until: int | None = None  # the last step, of any optimizer, after which they hold
 
 
 class Skipped(Kind):

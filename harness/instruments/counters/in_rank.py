@@ -163,7 +163,7 @@ class CounterSkipper(_Handler[SkipAhead]):
         yield self._record
 
     def _pretence(self, site: str, *bounds: float) -> Pretence | None:
-        if self.update > (self.options.until or self.update):
+        if self.options.until and self.observer.step.number > self.options.until + 1:
             return None
         return next((found for one in (*bounds, None) if (found := self._pretences.get((site, one)))), None)
 

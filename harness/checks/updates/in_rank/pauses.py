@@ -84,9 +84,10 @@ class PauseRecorder(Listener[RecordPauses]):
         new = tensors.spread_sample(weight).to(old)
         if any(torch.equal(new, old.to(dtype).to(old)) for dtype in (torch.float16, torch.bfloat16)):
             return True
+        own = 0, weight.data_ptr(), new.data_ptr()
         live = (one for one in gc.get_objects() if type(one) in (Tensor, nn.Parameter, DTensor))
         alike = (part for part in map(tensors.local, live) if not part.is_nested and part.shape == weight.shape)
-        others = (one for one in alike if one.layout == torch.strided and one.data_ptr() not in (0, weight.data_ptr()))
+        others = (one for one in alike if one.layout == torch.strided and one.data_ptr() not in own)
         return any(torch.equal(tensors.spread_sample(one).to(new), new) for one in others)
 
     def _samples(self) -> dict[str, Tensor]:
