@@ -7,11 +7,12 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import live, scale, soak, speed
+from benchmarks import live, real_sizes, scale, soak, speed
 from benchmarks.measuring import ROOT, Benchmark
 
 BENCHMARKS: dict[str, Benchmark] = (
     speed.BENCHMARKS
+    | real_sizes.BENCHMARKS
     | scale.BENCHMARKS
     | live.BENCHMARKS
     | {"soak": soak.soak, "healthy_under_load": soak.healthy_under_load}

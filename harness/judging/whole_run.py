@@ -11,12 +11,13 @@ from harness.instruments.counters import Counters, SkipAhead, Skipped
 from harness.judging import intervals, short_run
 from harness.judging.base import Runs
 from harness.judging.blame import blame
-from harness.judging.extra_runs import explain
+from harness.judging.extra_runs import explain, unanswered
 from harness.judging.intervals import Timetable, Trend
 from harness.judging.training import training_program
 from harness.judging.variants import Variant
 from harness.scenario.job import Job
 
+_COUNTERS = "counters"
 _STEPS_TO_COUNT = 6
 _UPDATES_TO_END = 16  # that the last turn of a loop may take
 _MOST_REAL_STEPS = 1000  # that are run to see whether a crash also happens without skipping ahead
@@ -51,7 +52,9 @@ def choose(job: Job, runs: Runs) -> WholeRun | None:
     except Unverified as error:
         return replace(found, not_reached=error.message)
     if not all(rank.steps for rank in run.ranks):
-        return replace(found, not_reached="the script did not start with longer epochs, or without its allowances")
+        if job.allow_write or job.allow_host:
+            return replace(found, not_reached="the script does not start without allow_write and allow_host")
+        return replace(found, run=run, may_be_harmless=True)
     found = replace(found, run=run)
     if not _may_follow_from_skipping(run) or _only_the_ranks_crash(job, runs, found.plan, run):
         return found
@@ -70,13 +73,20 @@ def counted_run(job: Job, runs: Runs) -> tuple[Variant, Run] | None:
     return (plan, run) if run and run.complete else None
 
 
+def require_counted(job: Job, runs: Runs) -> None:
+    """Raises Unverified if the run that was to show the counters failed, unless it may only lack its allowances."""
+    failed = (run for run in runs.so_far if run.spec.name == _COUNTERS and not run.complete)
+    if (run := next(failed, None)) and not (job.allow_write or job.allow_host):
+        raise unanswered(run, "the script's intervals")
+
+
 def counting(main: Run) -> Variant:
     """Returns a run of the script as it is, which is just long enough to show its counters."""
     steps = max(
         _STEPS_TO_COUNT * _optimizers(main), 0 if main.ranks[0].overview.loader_length is None else _steps(main)
     )
     recorders = short_run.counter_recorders(main)
-    return Variant("counters", "", steps, recorders=recorders, with_main_recorders=False, is_sealed=True)
+    return Variant(_COUNTERS, "", steps, recorders=recorders, with_main_recorders=False, is_sealed=True)
 
 
 def _planned(job: Job, runs: Runs, counted: Variant, run: Run) -> WholeRun | None:

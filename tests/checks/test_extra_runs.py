@@ -67,7 +67,9 @@ def test_a_crashed_run_that_decides_leaves_the_check_unverified(run, case):
 
     def with_crash_in(name):
         crashed = EPOCHS_OF_ANY_LENGTH if name == "short epochs" else re.escape(name)
-        checks = [check] if check != "liveness" else ["liveness", "finite"]
+        # A fault would otherwise be found in the run that skips ahead, in place of the one that crashed.
+        liveness = {"liveness": {"whole_run": check == "liveness" or case == "a second run"}}
+        checks = [liveness, "finite" if check == "liveness" else check]
         scenario = {"workload": {"script": "train.py", "steps": 8}, "checks": checks}
         return run(scenario, files={"train.py": script(**parts)}, plant=PLANT.format(crashed=crashed))
 
@@ -77,6 +79,9 @@ def test_a_crashed_run_that_decides_leaves_the_check_unverified(run, case):
     assert extra
     for name in extra if status == "pass" else [name for name in extra if "short epochs" not in name]:
         ran = with_crash_in(name)
+        if name in ("counters", "whole run"):  # `liveness` says so once, for all checks
+            assert ran.job.check("liveness").status == "unverified", f"{name}: {ran}"
+            continue
         expected = "fail" if check == "liveness" else status if name in explaining + EXPLAINING else "unverified"
         if name.startswith("copies") and case != "a joined batch":  # a run on the joined batches decides in its place
             expected = "pass" if f"[run] {name.replace('copies', 'reference')}" in ran.log(0) else None
@@ -94,7 +99,7 @@ def test_a_run_that_explains_may_fail_in_the_harness_s_own_code(run):
 
 
 def test_a_recorder_that_cannot_be_installed_is_no_fault_of_the_script(run):
-    plant = "from harness.checks.updates.in_rank import UpdateRecorder\nUpdateRecorder.install = lambda self: 1 / 0"
+    plant = "from harness.checks.updates.in_rank import gradients\ngradients.UpdateRecorder.install = lambda _: 1 / 0"
     ran = run({"workload": "train.py", "checks": ["updates"]}, files={"train.py": script()}, plant=plant)
     assert (ran.job.check("liveness").reason, ran.summary.exit_code) == ("harness_error", 4)
 

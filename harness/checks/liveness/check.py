@@ -18,7 +18,7 @@ from harness.instruments.weights import Weights
 from harness.judging import short_run, thorough, whole_run
 from harness.judging.base import Definition, Judgement, Judging, Runs, failed, passed, skipped, unverified
 from harness.judging.blame import blame, doing, failure
-from harness.judging.extra_runs import explain
+from harness.judging.extra_runs import explain, unanswered
 from harness.judging.ranks import group_ranks_by
 from harness.judging.training import MAIN, training_program
 from harness.results.verdict import Finding
@@ -81,6 +81,8 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judging:
             yield _broken(runs, short.run, short.plan.prefix)
         if whole := whole_run.choose(job, runs):
             if whole.run and whole.may_be_harmless:
+                if whole.run.complete:
+                    raise unanswered(whole.run, "what the script does at its intervals")
                 return _crash_after_skipping(whole.run, whole.plan.prefix)
             if whole.run and not whole.run.complete:
                 yield _broken(runs, whole.run, whole.plan.prefix)
@@ -89,6 +91,7 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judging:
             counted += filter(None, [whole.run])
             more += whole_run.coverage(whole)
         elif stopped and not (short and not short_run.is_stopped(short.run)):
+            whole_run.require_counted(job, runs)
             more.append(f"What the script does after step {max(stopped)} was not checked. Raise --steps to see more.")
         for trial in thorough.trials(job, runs):
             if isinstance(trial, str):

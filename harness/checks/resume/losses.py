@@ -5,6 +5,7 @@ from harness.checks.resume.records import State
 from harness.evidence.run import Run
 from harness.evidence.training import Step
 from harness.instruments.generators import Draws
+from harness.instruments.samples import Samples
 from harness.judging.reruns import same_samples
 from harness.results.verdict import Finding
 
@@ -45,12 +46,19 @@ def lost_untrained_model(straight: Run, resumed: Run, cut: int) -> Finding | Non
 def lost_state(straight: Step, resumed: Step) -> list[str]:
     one, other = straight[State], resumed[State]
     before, before_resumed = straight[Draws].before, resumed[Draws].before
+    # The same indices give other samples only through augmentation, which draws from the generators.
+    indices = [[batch.indices for batch in step[Samples].batches] for step in (straight, resumed)]
+    has_same_indices, has_other_samples = (
+        any(indices[0]) and indices[0] == indices[1],
+        not same_samples(straight, resumed),
+    )
+    has_other_draws = any(before.get(name) != before_resumed.get(name) for name in straight[Draws].in_step)
     differs = {
         "weights": any(one.weights.get(name, digest) != digest for name, digest in other.weights.items()),
         "optimizer_state": any(other.optimizer.get(index) != digest for index, digest in one.optimizer.items()),
         "learning_rate": straight.learning_rates != resumed.learning_rates,
-        "random_state": any(before.get(name) != before_resumed.get(name) for name in straight[Draws].in_step),
+        "random_state": has_other_draws or (has_other_samples and has_same_indices),
         "grad_scaler": one.loss_scale != other.loss_scale,
-        "data_position": not same_samples(straight, resumed),
+        "data_position": has_other_samples and not has_same_indices,
     }
     return [kind for kind, is_lost in differs.items() if is_lost]
