@@ -59,6 +59,6 @@ def lost_state(straight: Step, resumed: Step) -> list[str]:
         "learning_rate": straight.learning_rates != resumed.learning_rates,
         "random_state": has_other_draws or (has_other_samples and has_same_indices),
         "grad_scaler": one.loss_scale != other.loss_scale,
-        "data_position": has_other_samples and not has_same_indices,
+        "data_position": (has_other_samples or indices[0] != indices[1]) and not has_same_indices,
     }
     return [kind for kind, is_lost in differs.items() if is_lost]
