@@ -44,6 +44,7 @@ def test_the_stuck_rank_is_named_and_left_running(jobs):
         ("--until never", "step-0", {0}),
         ("--until never --pause 0.5", "step-0", {0, 3}),  # a look may never catch it outside its pause
         ("--fault spins=5", "stuck", {3}),
+        ("--fault spins=5 --ranks 1", "stuck", {3}),
         ("--fault long_save=5", "stuck", {0}),
     ],
 )

@@ -23,9 +23,9 @@ _LONGEST_STEP = 60  # seconds
 def judge(seen: Mapping[int, Sighting], world_size: int) -> Judgement:
     """The job hangs if no rank moves or is at work.
 
-    It makes progress if all ranks move, or if one reads or writes, as for a checkpoint. If some compute while others
-    stand still and wait, that may be an evaluation or an endless loop, and nothing is decided. Nor is it if all of this
-    node's ranks wait, since they may wait for one that is at work on another node, or for a busy GPU.
+    It makes progress if all ranks move and one is seen to train, or if one reads or writes, as for a checkpoint. Other
+    computing may be an evaluation or an endless loop, and nothing is decided. Nor is it if all of this node's ranks
+    wait, since they may wait for one that is at work on another node, or for a busy GPU.
     """
     if unread := next((one.unread for one in seen.values() if one.unread), None):
         return unverified(*unread)
@@ -36,7 +36,8 @@ def judge(seen: Mapping[int, Sighting], world_size: int) -> Judgement:
     places = _places([ranks[rank] for rank in sorted(seen, key=lambda rank: rank in waiting)])
     if writing := [rank for rank in active if seen[rank].work == usage.MOVING_DATA and waiting]:
         return passed(f"no hang: {wording.ranks(writing)} kept {usage.MOVING_DATA}", wording.sentence(places))
-    if len(active) == sum(one.pid > 0 for one in seen.values()) and any(one.has_moved for one in seen.values()):
+    trains = any(one.has_moved and one.was_training for one in seen.values())
+    if trains and len(active) == sum(one.pid > 0 for one in seen.values()):
         return passed(f"no hang: {wording.ranks(active)} kept moving for {seconds:g} s", wording.sentence(places))
     if running := active or (list(seen) if all(one.has_woken for one in seen.values()) else []):
         message = f"{wording.ranks(running)} kept running, but no step was seen in {seconds:g} s: {places}"

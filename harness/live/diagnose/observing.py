@@ -27,6 +27,7 @@ class Sighting(Record):
     seconds: float = 0
     position: Position = Position()
     has_moved: bool = False  # its stack changed
+    was_training: bool = False  # some look caught it in a pass, a step, a loader or a collective
     has_woken: bool = False  # it ran at all, if only between two looks
     work: str = ""
     may_wait: bool = False
@@ -83,6 +84,7 @@ def _look_at(process: RankProcess, pids: list[int], seconds: float) -> Sighting:
     stack = seen.most_common(1)[0][0]
     sighting.unread, sighting.position, sighting.has_moved = None, stacks.locate(stack, process.cwd), len(seen) > 1
     now = usage.measure(time.monotonic(), pids, 0)
+    sighting.was_training = any(stacks.locate(one, process.cwd).activity for one in seen)
     # Under NCCL a rank waits on whichever line next reads a value, and keeps a core busy meanwhile.
     is_busy = usage.work_between(before, now, may_wait=True, may_spin=False) == usage.COMPUTING
     is_still = not (sighting.has_moved or stacks.is_compiling(stack))
