@@ -177,6 +177,12 @@ def test_an_object_that_torch_load_refuses_gets_its_remedy(train):
     assert "pass weights_only=False" in finding.hint
 
 
+def test_reading_a_checkpoint_to_copy_it_is_no_resuming(train):
+    parts = saving("os.path.exists('last.pt') and __import__('shutil').copy('last.pt', f'old-{rank}')", "None")
+    parts["after"] += "\nif step == 1 and os.path.exists('last.pt'): open('last.pt', 'rb').close()"
+    assert train(["resume", "finite"], **parts).job.check("resume").reason == "no_way_to_resume"
+
+
 def test_a_script_that_never_saves_is_skipped(train):
     assert train(["resume", "finite"]).job.check("resume").status == "skip"
 

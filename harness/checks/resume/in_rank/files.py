@@ -31,6 +31,7 @@ from harness.rank.patching import on_audit
 
 _NO_CHECKPOINTS = re.compile(r"^/(dev|proc|sys)/|/__pycache__/|/torchinductor_|/\.triton/|\.(lock|log|so|py)$")
 _NUMBERS = re.compile(r"\d+")
+_PASSING_ON = re.compile(r"upload|copyfile|sha256|push_to")
 _SAVING = re.compile(r"(?i)save|write|checkpoint")
 _WAITING = ("/threading.py", "/queue.py", "/selectors.py", "/connection.py", "/futures/thread.py")
 _LONGEST_SAVE = 60  # seconds
@@ -130,6 +131,13 @@ class SaveKiller(_WriteListener[KillDuringSave]):
 
 
 class LoadingWatcher(Listener[WatchLoading]):
+    """A read counts only before training begins, and not if it serves to copy or upload the file."""
+
+    _has_trained = False
+
+    def after_backward(self) -> None:
+        self._has_trained = True
+
     def install(self) -> None:
         self._read: set[str] = set()
         self._forms = {_NUMBERS.sub("", path) for path in self.options.paths}
@@ -137,10 +145,12 @@ class LoadingWatcher(Listener[WatchLoading]):
         before_native_access(lambda path, access: self._hear(path) if access == "read" else None)
 
     def _hear(self, file: object) -> None:
-        if not isinstance(file, str | bytes | os.PathLike) or self.observer.is_loading:
+        if not isinstance(file, str | bytes | os.PathLike) or self.observer.is_loading or self._has_trained:
             return
         locator = self.observer.assignment.locator
         if (path := _real(file, locator)) not in self._read and _NUMBERS.sub("", path) in self._forms:
+            if any(_PASSING_ON.search(frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe())):
+                return
             self._read.add(path)
             loaded = Loaded(path=path, location=users_location(locator))
             self.observer.note(loaded if path in self.options.paths else OtherLoaded(path=locator.display(path)))
