@@ -36,7 +36,9 @@ def _judgements(check: Definition[Any], job: Job, runs: Runs) -> Iterator[Judgem
         if is_wanted and (whole := whole_run.choose(job, runs)) and whole.is_judged:
             yield from _of_variant(check, job, runs, whole.plan)
         for variant in thorough.variants(job, runs) if "short epochs" in check.also_judges else ():
-            yield from _of_variant(check, job, runs, variant)
+            # A replay is given the ranks' batches, so it cannot also skip through its own.
+            if not variant.interventions or "whole run" in check.also_judges:
+                yield from _of_variant(check, job, runs, variant)
         if "second run" in check.also_judges and (second := reruns.if_it_differs(job, runs)):
             yield from (_with_prefix(one, "in a second run, ") for one in _of_one_run(check, job, second))
     except Unverified as error:

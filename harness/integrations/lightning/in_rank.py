@@ -43,9 +43,10 @@ def install(observer: Observer) -> None:
             observer.emit("on_scalars_logged", metrics)
         return original(logger, metrics, *args, **kwargs)
 
-    def show(get_metrics: Function, /, *args: Any, **kwargs: Any) -> Any:
-        metrics = get_metrics(*args, **kwargs)
-        if observer.is_listening:
+    def show(get_metrics: Function, bar: object, /, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        metrics = get_metrics(bar, trainer, *args, **kwargs)
+        # The sanity check takes two batches from each rank, and so other samples than in one process.
+        if observer.is_listening and not trainer.sanity_checking:
             observer.emit("on_scalars_logged", metrics)
         return metrics
 
