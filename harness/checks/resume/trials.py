@@ -103,6 +103,9 @@ def kills(restarter: Restarter, usual: Comparison) -> Iterator[Finding | str]:
     points = [(index, half) for index, one in enumerate(own) for half in (False, True) if one.fills_file or not half][
         1:
     ]
+    if not points:
+        yield "The harness saw no write to interrupt in the second save, so no save was killed."
+        return
     points = points[:: len(points) // _MOST_KILLS + 1]
     for number, (index, in_middle) in enumerate(points, 1):
         kill = KillDuringSave(rank=rank, step=second, write=index, in_middle=in_middle)
