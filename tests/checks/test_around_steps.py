@@ -125,3 +125,16 @@ def test_a_count_of_tokens_is_that_of_one_process(train, count, codes):
     )
     check = train(["evaluation"], setup="seen = 0", after=after).job.check("evaluation")
     assert ([one.code for one in check.findings], check.status == "fail") == (codes, codes == ["overcounted"])
+
+
+@pytest.mark.parametrize(
+    ("setup", "count", "status", "said"),
+    [
+        ("assert world > 1", "24", "unverified", "what one process counts"),
+        ("", "24 + 12 * (world - 1)", "skip", "1.5 times as fast"),
+    ],
+)
+def test_a_count_that_cannot_be_judged_is_named(train, setup, count, status, said):
+    after = f"seen += {count}\nif rank == 0: print(f'tokens_seen: {{seen}}')"
+    check = train(["evaluation"], setup=f"seen = 0; {setup}", after=after).job.check("evaluation")
+    assert check.status == status and said in check.message

@@ -173,14 +173,17 @@ def judge(job: Job, options: EvaluationOptions, runs: Runs) -> Judging:
     if job.world_size == 1:
         return skipped("one_rank", "a single rank needs no comparison with one process")
     run = runs.get(runs.main)
-    of_counts, agreed = counts.judge_counts(job, runs, run)
-    if any(finding.severity == "error" for finding in of_counts):
-        yield concluded(of_counts, "")
+    of_counts = counts.judge_counts(job, runs, run)
+    if any(finding.severity == "error" for finding in of_counts.findings):
+        yield concluded(of_counts.findings, "")
     judgement = yield from _judge_evaluations(job, runs, run)
-    warnings = [finding for finding in of_counts if finding.severity == "warning"]
-    if judgement.had_nothing_to_judge and (agreed or warnings) and run.complete:
-        return passed("rank 0's counts were compared with those of one process", findings=warnings)
-    return replace(judgement, findings=[*judgement.findings, *warnings])
+    if of_counts.failed_run and judgement.status in ("pass", "skip"):
+        raise of_counts.failed_run
+    warnings = [finding for finding in of_counts.findings if finding.severity == "warning"]
+    if judgement.had_nothing_to_judge and (of_counts.agreed or warnings) and run.complete:
+        judgement = passed("rank 0's counts were compared with those of one process")
+    message = "\n".join([judgement.message, *of_counts.undecided])
+    return replace(judgement, message=message, findings=[*judgement.findings, *warnings])
 
 
 def _judge_evaluations(job: Job, runs: Runs, run: Run) -> Judging:

@@ -1,14 +1,16 @@
 """Holds the counts of samples or tokens that rank 0 reports to those of one process."""
 
 import math
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from harness.checks.evaluation.records import RecordCounts, ReportedCount, ReportedCounts
+from harness.errors import Unverified
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
 from harness.instruments.samples import RecordSamples, Samples
 from harness.judging.base import Runs
-from harness.judging.extra_runs import explain
+from harness.judging.extra_runs import explain, unanswered
 from harness.judging.training import training_program
 from harness.results.verdict import Finding
 from harness.scenario.job import Job
@@ -17,27 +19,45 @@ RECORDERS = (RecordCounts(), RecordSamples())
 _TOLERANCE = 0.15  # sequences differ in length
 
 
-def judge_counts(job: Job, runs: Runs, run: Run) -> tuple[list[Finding], int]:
-    """Returns the findings, and how many counts agree.
+@dataclass
+class Counts:
+    findings: list[Finding] = field(default_factory=list)
+    agreed: int = 0
+    undecided: list[str] = field(default_factory=list)  # a sentence on each count that is neither right nor wrong
+    failed_run: Unverified | None = None
 
-    One process may train on fewer samples in a step, so what is compared is how much a count grows for each sample that
-    was really trained on. If that is twice as much on 2 ranks, each sample is counted twice.
+
+def judge_counts(job: Job, runs: Runs, run: Run) -> Counts:
+    """Compares how much a count grows for each sample that was trained on, since one process may have fewer in a step.
+
+    If it grows twice as much on 2 ranks, each sample is counted twice.
     """
     if not (growth := _growth_per_sample(run)):
-        return [], 0
+        return Counts()
     steps = max(reports[-1].step for reports in run.ranks[0][ReportedCounts].by_label.values()) + 1
     program = training_program(job, runs.job_env, world_size=1, steps=steps).with_instruments(*RECORDERS)
     alone = explain(
         runs, RunSpec(name="counts of one process", world_size=1, program=program, counts_for_liveness=False)
     )
-    findings, agreed = [], 0
-    for label, expected in _growth_per_sample(alone).items() if alone else ():
-        ratio = growth.get(label, math.nan) / expected
-        factor = next((one for one in range(2, job.world_size + 1) if _is_near(max(ratio, 1 / ratio), one)), None)
-        agreed += _is_near(ratio, 1)
-        if factor and not job.world_size % factor:
-            findings.append(_finding(label, run.ranks[0][ReportedCounts].by_label[label][-1], factor, ratio > 1))
-    return findings, agreed
+    counts, expected = Counts(), _growth_per_sample(alone) if alone else {}
+    if alone and not alone.complete and growth.keys() - expected.keys():
+        counts.failed_run = unanswered(alone, "what one process counts")
+    for label in growth:
+        if label not in expected:
+            counts.undecided.append(f'The count "{label}" was not checked, since one process did not report it.')
+            continue
+        ratio = growth[label] / expected[label]
+        divisors = (one for one in range(2, job.world_size + 1) if not job.world_size % one)
+        if _is_near(ratio, 1):
+            counts.agreed += 1
+        elif factor := next((one for one in divisors if _is_near(max(ratio, 1 / ratio), one)), None):
+            counts.findings.append(_finding(label, run.ranks[0][ReportedCounts].by_label[label][-1], factor, ratio > 1))
+        else:
+            counts.undecided.append(
+                f'The count "{label}" grows {ratio:.2g} times as fast for each sample as in one process. '
+                "The number of ranks does not explain that, so it may count something else."
+            )
+    return counts
 
 
 def _is_near(ratio: float, whole: int) -> bool:
