@@ -195,3 +195,12 @@ def test_a_checkpoint_for_each_rank_is_tied_to_the_world_size(train):
     parts["after"] = "if step == 3: torch.save((step, net.state_dict(), optimizer.state_dict()), f'{rank}.pt')"
     warnings = train(["resume"], {"thorough": True}, **parts).job.check("resume").warnings
     assert [one.code for one in warnings] == ["fixed_to_world_size"]
+
+
+def test_a_moving_average_that_is_not_saved_is_a_warning(train):
+    parts = saving("parser.add_argument('--resume'); import copy; average = copy.deepcopy(net)", "args.resume")
+    parts["update"] = """
+        optimizer.step()
+        for old, new in zip(average.parameters(), net.parameters()): old.data.lerp_(new.data, 0.1)
+    """
+    assert "a moving average" in train(["resume"], **parts).job.check("resume").warnings[0].message

@@ -3,9 +3,11 @@
 import shlex
 
 from harness import torch_messages
-from harness.checks.resume import scripted, trials
+from harness.checks.resume import scripted
 from harness.checks.resume.comparison import Comparison
+from harness.checks.resume.kills import restart_after_kills
 from harness.checks.resume.options import ResumeOptions
+from harness.checks.resume.other_world_size import restart_on_fewer_ranks
 from harness.checks.resume.records import OtherLoaded, RecordSaves
 from harness.checks.resume.restarts import Restarter, Way, checkpoints_in, files_of, find_saves, loads_of
 from harness.evidence.run import Run
@@ -52,9 +54,9 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judging:
         return found
     findings, remarks = found.findings(), []
     lost_some = bool(findings)
-    if any(finding.severity == "error" for finding in findings):
-        yield concluded(findings, "")
-    for trial in (trials.other_world_size, trials.kills) if job.thorough else ():
+    for trial in (restart_after_kills, restart_on_fewer_ranks) if job.thorough else ():
+        if any(finding.severity == "error" for finding in findings):
+            yield concluded(findings, "")
         for outcome in trial(restarter, found):
             findings += [outcome] if isinstance(outcome, Finding) else []
             remarks += [outcome] if isinstance(outcome, str) else []
@@ -99,7 +101,7 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
     how = f"with {shlex.join(way.option.words)}" if way.option.words else "in the same folder"
     crash = None if restarted.complete else blame(restarted, name_the_run=False)[0]
     # Where the harness chose among several files, it may have given the script the wrong one.
-    is_right_file = not way.takes_path or len({one.size for one in checkpoints_in(files_of(went_on))}) == 1
+    is_right_file = not way.option.takes_path or len({one.size for one in checkpoints_in(files_of(went_on))}) == 1
     if crash and loads_of(restarted) and way.option.is_explicit and is_right_file:
         cause, hint = crash.message, crash.hint or "Make the loading match the saving."
         if torch_messages.WEIGHTS_ONLY in cause:

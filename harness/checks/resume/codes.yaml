@@ -108,6 +108,12 @@ not_resumed:
     With the arguments that were tried, the script did not read its checkpoint and train on.
   remedy: >-
     Say how it resumes, as in `--resume-args='--resume {checkpoint}'`.
+not_comparable:
+  kind: unverified
+  cause: >-
+    On fewer ranks the script trains tensors of other names or sizes, whose sum of squares differs too.
+  remedy: >-
+    Build the same model at every world size, or leave out `--thorough`.
 no_save:
   kind: skipped
   cause: >-

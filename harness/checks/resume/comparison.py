@@ -1,6 +1,7 @@
 """Compares a restarted script with the run that saved its checkpoint and went on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from harness import wording
 from harness.checks.resume.losses import LOSSES, lost_state
@@ -22,7 +23,7 @@ class Comparison:
     way: Way
     is_repeatable: bool = False  # equal state gives equal bits, as it does on the CPU
 
-    @property
+    @cached_property
     def save(self) -> Save:
         """What all ranks saved at the step whose files the restart read."""
         read = {one.path for one in loads_of(self.restarted)}
@@ -37,8 +38,9 @@ class Comparison:
     def is_possible(self) -> bool:
         return all(len(rank.steps) > self.save.step for rank in self.went_on.ranks)
 
+    @cached_property
     def lost(self) -> dict[str, list[int]]:
-        """Returns the ranks that lost each kind of state.
+        """The ranks that lost each kind of state.
 
         All of it is read before the first step after the restart, so the script need not be repeatable. Only the
         learning rate is followed further, since a scheduler that starts anew may first leave the optimizer's as it is.
@@ -68,7 +70,7 @@ class Comparison:
 
     def findings(self) -> list[Finding]:
         """Returns an error for each kind of state that was saved and comes back wrong, and one warning for the rest."""
-        lost, save = self.lost(), self.save
+        lost, save = self.lost, self.save
         wrong = [
             kind for kind, ranks in lost.items() if self.way.option.is_explicit and self._was_saved(kind, ranks[0])
         ]

@@ -5,6 +5,8 @@ from typing import Literal
 from harness.evidence.instruments import Intervention, Recorder
 from harness.evidence.record import Kind, Record
 
+PATH = "{checkpoint}"
+
 
 class RecordState(Recorder):
     listener = "in_rank.state:StateRecorder"
@@ -30,10 +32,11 @@ class State(Kind):
     squares: dict[str, tuple[float, float]] = {}
 
 
-class LastWeights(Kind):
-    """As they were when the run ended."""
+class LastState(Kind):
+    """As it was when the run ended."""
 
     weights: dict[str, int]
+    optimizers: list[dict[int, int]]
 
 
 class RecordSaves(Recorder):
@@ -79,6 +82,10 @@ class ResumeOption(Record):
 
     words: list[str]
     is_explicit: bool  # its name says "resume", and not merely "checkpoint" or "load"
+
+    @property
+    def takes_path(self) -> bool:
+        return PATH in "".join(self.words)
 
 
 class CheckpointFiles(Kind):

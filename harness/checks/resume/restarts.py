@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from harness.checks.resume.records import (
+    PATH,
     CheckpointFiles,
     KeepBucketOrder,
     Loaded,
@@ -30,7 +31,6 @@ from harness.judging.training import training_program
 from harness.judging.variants import Variant
 from harness.scenario.job import Job, Script
 
-PATH = "{checkpoint}"
 _STEPS_COMPARED = 2
 _MOST_TRIES = 6
 _TEXT = (".txt", ".json", ".jsonl", ".csv", ".yaml", ".yml", ".md", ".png", ".jpg", ".wav")
@@ -43,10 +43,6 @@ class Way:
     option: ResumeOption
     path: int = 0  # which of the checkpoint's possible paths it is given
     is_users: bool = False
-
-    @property
-    def takes_path(self) -> bool:
-        return PATH in "".join(self.option.words)
 
 
 @dataclass(frozen=True)
@@ -85,6 +81,10 @@ class Restarter:
         variant, steps = replace(self.variant, interventions=()), (_STEPS_COMPARED + 1) * self.optimizers
         return self._run(variant, name, view, steps, words, [watching], world_size)
 
+    def start_afresh(self, world_size: int) -> Run:
+        name = "a fresh start on fewer ranks"
+        return self._run(replace(self.variant, interventions=()), name, name, 1, (), (), world_size)
+
     def ways(self, saved: Run, users_words: Sequence[str]) -> list[Way]:
         """Returns the ways to try: an option that says "resume", none at all, and then one such as `--checkpoint`."""
         options = [ResumeOption(words=list(users_words), is_explicit=True)]
@@ -92,11 +92,7 @@ class Restarter:
             found = saved.ranks[0][CheckpointFiles].options
             options = sorted([*found, *options], key=lambda option: not option.is_explicit)
         paths = range(len(possible_paths(files_of(saved), self.saves[0])))
-        ways = [
-            Way(one, index, bool(users_words))
-            for one in options
-            for index in (paths if PATH in "".join(one.words) else [0])
-        ]
+        ways = [Way(one, index, bool(users_words)) for one in options for index in (paths if one.takes_path else [0])]
         return [way for index, way in enumerate(ways) if index < _MOST_TRIES or not way.option.words]
 
     def _run(

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from harness.checks.resume.records import ResumeOption
+from harness.checks.resume.records import PATH, ResumeOption
 from harness.evidence.position import is_users
 
-PATH = "{checkpoint}"
 _EXPLICIT = re.compile(
     r"(auto_?)?(resume|restore|continue)(_?(from|training|train|path|file|dir|ckpt|checkpoint|run|model|state))*"
 )
@@ -30,7 +29,7 @@ def find_options() -> list[ResumeOption]:
     found = [option for node in nodes for option in (*_declared(node), *_compared(node))]
     if not any(option.is_explicit for option in found):
         found += [option for node in nodes for option in _read(node, uses_hydra="hydra" in sys.modules)]
-    flags = [one for one in found if one.is_explicit and PATH not in "".join(one.words)]
+    flags = [one for one in found if one.is_explicit and not one.takes_path]
     paths = [one for one in found if not one.is_explicit]
     found += [ResumeOption(words=[*flag.words, *path.words], is_explicit=True) for flag in flags for path in paths]
     unique = {tuple(option.words): option for option in found}

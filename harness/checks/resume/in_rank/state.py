@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from harness import torch_compat
-from harness.checks.resume.records import KeepBucketOrder, LastWeights, RecordState, State
+from harness.checks.resume.records import KeepBucketOrder, LastState, RecordState, State
 from harness.evidence.record import Kind
 from harness.rank import tensors
 from harness.rank.hooks.listener import Listener
@@ -49,7 +49,7 @@ class StateRecorder(Listener[RecordState]):
             untrained=sorted(
                 tensors.digests({str(i): one for i, one in enumerate(names.untrained_parameters())}).values()
             ),
-            optimizer={index: _digest(state) for index, (_, state) in enumerate(_states(optimizer)) if state},
+            optimizer=_digests(optimizer),
             loss_scale=self._loss_scale,
             scheduler_steps=sum(max(0, int(one.last_epoch)) for built in self._schedulers if (one := built())),
             steps_at_scale=self._steps_at_scale,
@@ -63,7 +63,7 @@ class StateRecorder(Listener[RecordState]):
 
     def run_records(self, is_end: bool) -> Iterator[Kind]:
         if is_end:
-            yield LastWeights(weights=self._weights())
+            yield LastState(weights=self._weights(), optimizers=list(map(_digests, self.observer.optimizers())))
 
     def _weights(self) -> dict[str, int]:
         """These digests are the same on every device, so they can be found among those of a checkpoint."""
@@ -93,6 +93,10 @@ class StateRecorder(Listener[RecordState]):
 def _states(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any]]]:
     state = getattr(optimizer, "optim", optimizer).state  # ZeRO keeps it in its inner optimizer
     return ((one, state.get(one, {})) for group in optimizer.param_groups for one in group["params"])
+
+
+def _digests(optimizer: Optimizer) -> dict[int, int]:
+    return {index: _digest(state) for index, (_, state) in enumerate(_states(optimizer)) if state}
 
 
 def _digest(state: dict[str, Any]) -> int:
