@@ -1,5 +1,6 @@
 """Digests, norms and shards of tensors."""
 
+import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 import xxhash
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from harness import torch_compat
@@ -26,12 +27,35 @@ NEEDS = (
 _DEEPEST = 4
 _WIDEST = 64
 _CACHED_ELEMENTS = 1 << 16
+_PLAIN_DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
+_NUMPY_FLOATS: dict[torch.dtype, type] = {torch.float32: np.float32, torch.float64: np.float64}
+_Memory = ctypes.c_char * (1 << 48)
 
 
 def local(tensor: Tensor) -> Tensor:
     """Returns this rank's part of the tensor, sharing its memory. Writing to it does not disturb autograd."""
     part: Tensor = torch_compat.local_tensor.of(tensor) if isinstance(tensor, DTensor) else tensor
     return part.data
+
+
+def plain_memory(tensor: Tensor) -> memoryview | None:
+    """Returns the bytes of an ordinary contiguous tensor on the CPU, and None for any other tensor.
+
+    It calls no operator, which makes it ten times as fast as `raw`. But it does not keep the tensor alive, so use the
+    result at once.
+    """
+    if (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype in _PLAIN_DTYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.untyped_storage().nbytes() >= (size := tensor.nbytes)
+        and (address := tensor.data_ptr())
+    ):
+        return memoryview(_Memory.from_address(address))[:size]
+    return None
 
 
 def is_freed(part: Tensor) -> bool:
@@ -96,7 +120,7 @@ def fetched(scalars: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def digest(tensor: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(raw(tensor).data)
+    return xxhash.xxh3_64_intdigest(plain_memory(tensor) or raw(tensor).data)
 
 
 def digests(tensors: Mapping[str, Tensor]) -> dict[str, int]:
@@ -110,43 +134,51 @@ def digests(tensors: Mapping[str, Tensor]) -> dict[str, int]:
 def digests_and_nonfinite(
     tensors: Mapping[str, Tensor], scanned: Mapping[str, Tensor]
 ) -> tuple[dict[str, int], list[str]]:
-    """`digests(tensors)` and `nonfinite(scanned)`, for which a large tensor in both is read from memory only once."""
-    large = {name: part for name, one in scanned.items() if tensors.get(name) is one and _is_large(part := dense(one))}
-    read = {name: _digest_and_squares(part) for name, part in large.items()}
+    """`digests(tensors)` and `nonfinite(scanned)`, for which a tensor in both is read from memory only once."""
+    in_both = ((name, _floats(one)) for name, one in scanned.items() if tensors.get(name) is one)
+    with np.errstate(all="ignore"):
+        read = {name: _digest_and_squares(values) for name, values in in_both if values is not None}
     others = digests({name: tensor for name, tensor in tensors.items() if name not in read})
     to_scan = {name: one for name, one in scanned.items() if name not in read or not math.isfinite(read[name][1])}
     return {name: read[name][0] if name in read else others[name] for name in tensors}, nonfinite(to_scan)
 
 
-def _is_large(part: Tensor) -> bool:
-    is_plain = type(part) is Tensor and device_of(part).type == "cpu"
-    return is_plain and part.dtype == torch.float32 and part.numel() > _CACHED_ELEMENTS
+def _floats(tensor: Tensor) -> NDArray[Any] | None:
+    """Returns the elements of a plain tensor, on which NumPy's calls cost less than torch's. Use them at once."""
+    dtype = _NUMPY_FLOATS.get(tensor.dtype)
+    memory = plain_memory(tensor) if dtype is not None and device_of(tensor).type == "cpu" else None
+    return np.frombuffer(memory, dtype) if memory else None
 
 
-def _digest_and_squares(part: Tensor) -> tuple[int, float]:
+def _digest_and_squares(values: NDArray[Any]) -> tuple[int, float]:
     """Each chunk is still in the processor's cache when its squares are added up."""
-    values, hasher, squares = raw(part).view(np.float32), xxhash.xxh3_64(), 0.0
-    with np.errstate(all="ignore"):
-        for start in range(0, len(values), _CACHED_ELEMENTS):
-            chunk = values[start : start + _CACHED_ELEMENTS]
-            hasher.update(chunk.data)
-            squares += float(chunk.dot(chunk))
+    if len(values) <= _CACHED_ELEMENTS:
+        return xxhash.xxh3_64_intdigest(values.data), values.dot(values)
+    hasher, squares = xxhash.xxh3_64(), 0.0
+    for start in range(0, len(values), _CACHED_ELEMENTS):
+        chunk = values[start : start + _CACHED_ELEMENTS]
+        hasher.update(chunk.data)
+        squares += float(chunk.dot(chunk))
     return hasher.intdigest(), squares
 
 
 def gradients_of(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+    return {name: gradient for name, parameter in parameters.items() if (gradient := parameter.grad) is not None}
 
 
 def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """L2 norms. One is finite exactly when all of its tensor's elements are."""
-    parts = {name: dense(tensor) for name, tensor in tensors.items()}
-    found = fetched({name: fast_norm(part) for name, part in parts.items()})
+    found, others = dict.fromkeys(tensors, 0.0), {}
+    with np.errstate(all="ignore"):
+        for name, tensor in tensors.items():
+            if (values := _floats(tensor)) is not None and len(values) <= _CACHED_ELEMENTS:
+                found[name] = math.sqrt(values.dot(values))
+            else:
+                others[name] = fast_norm(dense(tensor))
+    found |= fetched(others)
     for name, norm in found.items():
-        if not math.isfinite(norm) and parts[name].isfinite().all():  # only the squares overflowed
-            found[name] = min(
-                float(torch.linalg.vector_norm(parts[name].abs().double())), torch.finfo(torch.double).max
-            )
+        if not math.isfinite(norm) and (part := dense(tensors[name])).isfinite().all():  # only the squares overflowed
+            found[name] = min(float(torch.linalg.vector_norm(part.abs().double())), torch.finfo(torch.double).max)
     return found
 
 
@@ -182,9 +214,20 @@ def describe(tensor: Tensor) -> TensorInfo:
         info.opaque = any(type(one) not in (Shard, torch_compat.strided_shard.value) for one, _ in split)
     elif (shard := flat_shards.shard_of(tensor)) and shard.index is not None:
         info.shape, info.shard, info.sharded = list(shard.shape), str(shard.index), True
-    elif torch_compat.is_flat_parameter.is_set(tensor) or getattr(tensor, torch_compat.flattened_marker.value, False):
+    elif _is_flat_parameter(tensor):
         info.shard, info.sharded, info.opaque = f"rank {torch.distributed.get_rank()}", True, True
     return info
+
+
+def is_flat_shard(tensor: Tensor) -> bool:
+    return flat_shards.shard_of(tensor) is not None or _is_flat_parameter(tensor)
+
+
+def _is_flat_parameter(tensor: Tensor) -> bool:
+    # The marks are attributes that FSDP adds, and most tensors have none.
+    return bool(vars(tensor)) and bool(
+        torch_compat.is_flat_parameter.is_set(tensor) or getattr(tensor, torch_compat.flattened_marker.value, False)
+    )
 
 
 def summands_of(tensor: Tensor) -> tuple[list[int], int]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -64,33 +65,47 @@ class GradientSketch:
 
     def __init__(self, roots: list[Tensor], own: Callable[..., Any], samples: int = 0) -> None:
         self.compares_samples = False
+        self._small: list[tuple[Tensor | None]] = []
         self._sums: dict[int, Tensor] = {}
         self._handles = []
         add = own(self._add, synchronize=False)
         for node in _all_nodes(roots):
             if _is_leaf(node):
-                self._handles.append(node.register_prehook(functools.partial(add, node.variable)))
+                # Holding on to a small gradient costs less than running any Python inside the backward pass.
+                is_small = (parameter := node.variable).numel() <= _PROJECTED and not flat_shards.SPLITS
+                hook = self._small.append if is_small else functools.partial(add, parameter)
+                self._handles.append(node.register_prehook(hook))
             elif samples > 1:
                 self.compares_samples |= _compares_samples(node, samples) or _pools_samples(node, samples)
 
     def finish(self) -> Sketch:
         for handle in self._handles:
             handle.remove()
+        alike = defaultdict(list)
+        for (gradient,) in self._small:
+            if gradient is not None:
+                is_plain = type(gradient) is Tensor and gradient.layout is torch.strided and not gradient.requires_grad
+                part = gradient if is_plain else tensors.dense(gradient)
+                alike[part.shape, part.dtype, part.device].append(part)
+        for parts in (parts for parts in alike.values() if parts[0].numel()):
+            self._add_rows(torch.stack(parts).reshape(len(parts), -1))
         return {size: total.tolist() for size, total in self._sums.items()}
 
     def _add(self, parameter: Tensor, gradients: tuple[Tensor | None]) -> None:
         if gradients[0] is not None and (flat := tensors.dense(gradients[0]).flatten()).numel():
             for part in flat_shards.split_gradient(parameter, flat):
-                self._add_part(part)
+                self._add_rows(part[None])
 
-    def _add_part(self, flat: Tensor) -> None:
-        flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-        taken = flat[:: max(1, len(flat) // _PROJECTED)][:_PROJECTED].double()
-        projections = _signs(flat.device)[:, : len(taken)].mv(taken) * math.sqrt(len(flat) / len(taken))
-        own = torch.cat([tensors.fast_norm(flat).double()[None], projections])
-        self._sums[len(flat)] = (
-            self._sums[len(flat)] + own.to(self._sums[len(flat)].device) if len(flat) in self._sums else own
-        )
+    def _add_rows(self, rows: Tensor) -> None:
+        """Each row is one gradient."""
+        rows = torch.view_as_real(rows).flatten(1) if rows.is_complex() else rows
+        size = rows.size(1)
+        taken = rows[:, :: max(1, size // _PROJECTED)][:, :_PROJECTED].double()
+        projections = _signs(rows.device)[:, : taken.size(1)].mv(taken.sum(0)) * math.sqrt(size / taken.size(1))
+        is_whole = size == taken.size(1)
+        norms = torch.linalg.vector_norm(taken, dim=1) if is_whole else torch.stack(list(map(tensors.fast_norm, rows)))
+        own = torch.cat([norms.double().sum(0, keepdim=True), projections])
+        self._sums[size] = self._sums[size] + own.to(self._sums[size].device) if size in self._sums else own
 
 
 def reaches_inputs(roots: list[Tensor]) -> bool:

@@ -1,7 +1,7 @@
 """Record and replay: ranks store what each step was given and what it computed, and another run is held to that."""
 
 import math
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from harness.evidence.instruments import Intervention, Recorder, UsesScratch
 from harness.evidence.record import Kind, Record
@@ -63,7 +63,7 @@ class Recorded(Kind):
     stopped: str | None = None  # why later steps are missing
 
 
-class Difference(Record):
+class Difference(NamedTuple):
     """Sums of squares over a rank's part of a tensor, and over the same part of the one process's."""
 
     error: float
@@ -85,7 +85,8 @@ class Comparison(Record):
     uncompared: list[str] = []  # of another shape, or not yet reduced
     summed_late: list[str] = []  # sparse or Partial, so that the optimizer adds their parts up in its own order
     exports: dict[str, Difference] = {}
-    weights: dict[str, Difference] = {}  # after the update, made with the rank's gradients and settings
+    # After the update, made with the rank's gradients and settings. Identical ones may be left out.
+    weights: dict[str, Difference] = {}
     # Sums of squares of the one process's update and of the rank's, where ranks reduce only inside optimizer.step().
     updates: dict[str, tuple[float, float]] = {}
     between_steps: dict[str, Difference] = {}  # weights that parted since the last update

@@ -94,7 +94,7 @@ class RankReplayer(Replayer[ReplayT]):
     def _recorded_fetches(self, loader: str) -> Iterator[RecordedFetch | None]:
         """Where one process takes several times a rank's micro-batches in a step, it takes the rank's again."""
         fetches = recording.fetches_of(self.folder, self.source, loader, self.observer.program.steps)
-        per_step = max(1, len(recording.read(self.folder, self.source, 1).passes))
+        per_step = max(1, len(recording.read_inputs(self.folder, self.source, 1).passes))
         group: list[RecordedFetch] = []
         for fetch in fetches:
             group += [fetch] if fetch else []

@@ -16,21 +16,23 @@ class RanksStep:
         self.of_rank = functools.cache(self._with_summands)
 
     def _read(self, rank: int) -> StepRecording:
-        step, parts = recording.read(self._folder, rank, self._number), self._options.parts.get(rank, {})
-        step.weights, step.gradients, step.by_name = (
-            dict(_placed(name, stored, parts.get(name)) for name, stored in held.items())
-            for held in (step.weights, step.gradients, step.by_name)
-        )
+        step = recording.read(self._folder, rank, self._number)
+        if parts := self._options.parts.get(rank):
+            step.weights, step.gradients, step.by_name = (
+                dict(_placed(name, stored, parts.get(name)) for name, stored in held.items())
+                for held in (step.weights, step.gradients, step.by_name)
+            )
         return step
 
     def _with_summands(self, rank: int) -> StepRecording:
-        step, gradients = self._placed(rank), {}
+        step = self._placed(rank)
+        gradients = dict(step.gradients)
         for name, gradient in step.gradients.items():
-            changes: dict[str, object] = {}
             if not (ranks := gradient.summands) and (ranks := self._reducing_in_step(rank, name)):
-                changes = {"divisor": len(ranks), "is_unreduced": True}
-            parts = [part for other in ranks if (part := self._placed(other).gradients.get(name))]
-            gradients[name] = gradient.model_copy(update=changes | {"parts": parts}) if ranks else gradient
+                gradient = gradient._replace(divisor=len(ranks), is_unreduced=True)
+            if ranks:
+                parts = [part for other in ranks if (part := self._placed(other).gradients.get(name))]
+                gradients[name] = gradient._replace(parts=parts)
         return step.model_copy(update={"gradients": gradients})
 
     def _reducing_in_step(self, rank: int, name: str) -> list[int]:
@@ -38,20 +40,19 @@ class RanksStep:
 
         That is so if the ranks bring different gradients to the step, and leave it with the same weights.
         """
-
-        def keys(other: int) -> tuple[str | None, str | None]:
-            step = self._placed(other)
-            weight, gradient = (held.get(name) for held in (step.weights, step.gradients))
-            return weight.key if weight else None, gradient.key if gradient else None
-
-        weight, gradient = keys(rank)
-        everyone = self._at_hand
-        if self._placed(rank).gradients[name].offsets is not None:
+        own = self._placed(rank)
+        if own.gradients[name].offsets is not None:
             return []
-        neighbour = next((keys(other) for other in everyone if other != rank and keys(other)[0] == weight), None)
-        return (
-            [other for other in everyone if keys(other)[0] == weight] if neighbour and neighbour[1] != gradient else []
-        )
+        weight = _key(own.weights.get(name))
+        alike = (one for one in self._at_hand if one != rank and _key(self._placed(one).weights.get(name)) == weight)
+        neighbour = next(alike, None)
+        if neighbour is None or _key(self._placed(neighbour).gradients.get(name)) == own.gradients[name].key:
+            return []
+        return sorted([rank, neighbour, *alike])
+
+
+def _key(stored: Stored | None) -> str | None:
+    return stored.key if stored else None
 
 
 def _placed(name: str, stored: Stored, part: Part | None) -> tuple[str, Stored]:
@@ -59,4 +60,4 @@ def _placed(name: str, stored: Stored, part: Part | None) -> tuple[str, Stored]:
         return part.name if part else name, stored
     offsets = [part.start if dim == part.dim else 0 for dim in range(len(part.whole))]
     fused = (part.dim, part.fused) if part.fused > 1 else None
-    return part.name, stored.model_copy(update={"whole": part.whole, "offsets": offsets, "fused": fused})
+    return part.name, stored._replace(whole=part.whole, offsets=offsets, fused=fused)

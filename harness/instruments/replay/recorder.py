@@ -164,9 +164,7 @@ class ReplayRecorder(Listener[RecordForReplay]):
         self._note_random("update")
         while exports.pending:
             export = exports.pending.popleft()
-            self._step.exports[export.name] = self._writer.store(export.local).model_copy(
-                update={"offsets": export.offsets}
-            )
+            self._step.exports[export.name] = self._writer.store(export.local)._replace(offsets=list(export.offsets))
 
     @_while_there_is_room
     def after_step(self, optimizer: Optimizer) -> None:
@@ -209,11 +207,11 @@ class ReplayRecorder(Listener[RecordForReplay]):
         self._step.optimizers = [list(map(self._weight, parameters_of(one))) for one in self.observer.optimizers()]
 
     def _weight(self, parameter: Tensor) -> Stored:
-        if id(parameter) not in self._weights:
+        if (stored := self._weights.get(id(parameter))) is None:
             value = torch.empty(0) if nn.parameter.is_lazy(parameter) else parameter
-            self._weights[id(parameter)] = self._writer.store(value, replicated=True)
-        self._before.setdefault(id(parameter), self._weights[id(parameter)])
-        return self._weights[id(parameter)]
+            stored = self._weights[id(parameter)] = self._writer.store(value, replicated=True)
+        self._before.setdefault(id(parameter), stored)
+        return stored
 
     @_while_there_is_room
     def _note_draw(self, key: str, numbers: Tensor) -> None:

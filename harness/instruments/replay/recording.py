@@ -1,18 +1,26 @@
 """What a rank records of a step, so that one process can replay it: JSON that points into safetensors files."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from pydantic_core import CoreSchema, core_schema, from_json, to_json
 
 from harness.evidence.record import Record
 from harness.instruments.loss_terms import LossTerm
 
 
-class Stored(Record):
-    """A tensor, or a rank's part of one. Its bytes lie in `file` under `key`."""
+class Stored(NamedTuple):
+    """A tensor, or a rank's part of one. Equal ones share their lists, which must not be changed.
+
+    A step names each tensor several times, and most tensors have the same form as some other. So in JSON each is one
+    string, which is decoded only once.
+    """
 
     file: str
-    key: str
+    start: int  # of its bytes in that file
+    key: str  # a digest of its bytes
     dtype: str
     shape: list[int]
     order: list[int]  # its dimensions in memory, outermost first: kernels round otherwise in another layout
@@ -26,6 +34,27 @@ class Stored(Record):
     parts: list["Stored"] = []  # those ranks' parts, once a replay has looked them up
     sparse: bool = False
     is_unreduced: bool = False  # a gradient that the optimizer reduces itself
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> CoreSchema:
+        return core_schema.json_or_python_schema(
+            core_schema.no_info_plain_validator_function(_decoded),
+            core_schema.is_instance_schema(cls),
+            serialization=core_schema.plain_serializer_function_ser_schema(_encoded),
+        )
+
+
+def _encoded(stored: Stored) -> str:
+    return f"{stored.file}|{stored.start}|{stored.key}|{to_json(stored[3:]).decode()}"
+
+
+@functools.lru_cache(1 << 15)
+def _decoded(text: str) -> Stored:
+    file, start, key, form = text.split("|")
+    return Stored(file, int(start), key, *_decoded_form(form))
+
+
+_decoded_form = functools.lru_cache(1 << 12)(from_json)
 
 
 class Value(Record):
@@ -66,9 +95,15 @@ class RecordedPass(Record):
     unsynced: bool  # DDP kept its gradients back
 
 
-class StepRecording(Record):
-    """Keys come from `Places`. Lists are in the order of events."""
+class StepInputs(Record):
+    """The part of a step's recording that is read ahead. Keys come from `Places`. Lists are in the order of events."""
 
+    fetches: dict[str, list[RecordedFetch | None]] = {}  # None ends an epoch
+    training_loaders: dict[str, tuple[str | None, int | None]] = {}  # each one's dataset, and its length
+    passes: list[RecordedPass] = []
+
+
+class StepRecording(StepInputs):
     random: dict[str, States] = {}  # at the start, after each seeding, and so on
     optimizers: list[list[Stored]] = []  # their parameters, before the step
     forward_seen: bool = False  # otherwise it ran inside a compiled function
@@ -76,10 +111,7 @@ class StepRecording(Record):
     by_name: dict[str, Stored] = {}  # the parameters before the step
     calls: dict[str, list[RecordedCall]] = {}
     draws: dict[str, list[Stored]] = {}
-    fetches: dict[str, list[RecordedFetch | None]] = {}  # None ends an epoch
-    training_loaders: dict[str, tuple[str | None, int | None]] = {}  # each one's dataset, and its length
     losses: dict[str, list[RecordedLoss]] = {}
-    passes: list[RecordedPass] = []
     gradients: dict[str, Stored] = {}
     settings: list[dict[str, list[float]]] = []  # of each of the optimizer's groups
     weights: dict[str, Stored] = {}  # of all that the optimizer holds, after the step
@@ -94,7 +126,11 @@ def read(folder: Path, rank: int, step: int) -> StepRecording:
     return StepRecording.model_validate_json(path_of(folder, rank, step).read_bytes())
 
 
+def read_inputs(folder: Path, rank: int, step: int) -> StepInputs:
+    return StepInputs.model_validate_json(path_of(folder, rank, step).read_bytes())
+
+
 def fetches_of(folder: Path, rank: int, loader: str, steps: int) -> Iterator[RecordedFetch | None]:
     """Across the steps, since a script may fetch ahead."""
     for step in range(1, steps + 1):
-        yield from read(folder, rank, step).fetches.get(loader, ())
+        yield from read_inputs(folder, rank, step).fetches.get(loader, ())

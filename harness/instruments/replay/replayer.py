@@ -30,6 +30,7 @@ from harness.instruments.replay import (
 )
 from harness.instruments.replay.ranks_step import RanksStep
 from harness.instruments.replay.recording import RecordedCall, StepRecording, Stored
+from harness.instruments.replay.storage import holds
 from harness.rank import names, tensors
 from harness.rank.flat_shards import parameters_of
 from harness.rank.hooks.events import Call, Epoch, Fetch, Forward
@@ -60,10 +61,11 @@ class Replayer(Listener[ReplayT]):
         self._before_update: dict[str, Tensor] = {}
         self.training_loaders: dict[str, tuple[str | None, int | None]] = {}
         for step in range(1, self.observer.program.steps + 1):
-            self.training_loaders |= recording.read(self.folder, self.source, step).training_loaders
+            self.training_loaders |= recording.read_inputs(self.folder, self.source, step).training_loaders
         self._counts: dict[str, int] = {}
         self._loaded_models: set[str] = set()
         self._updated: dict[int, str] = {}  # the parameters of the last step, by id
+        self._just_loaded: dict[int, str] = {}  # the keys of parameters, by id, until the step's first forward pass
         self._own_settings: list[tuple[dict[str, Any], str, Any]] = []
         self._unperturbed: dict[int, tuple[Tensor, Tensor]] = {}
         self._signs = torch.Generator().manual_seed(self.options.perturbation_seed)
@@ -109,14 +111,16 @@ class Replayer(Listener[ReplayT]):
         self._load_before_compiled_forward()
 
     def on_step_begin(self) -> None:
-        self._load_optimized_parameters()
+        self._just_loaded = self._load_optimized_parameters()
 
     def before_forward(self, forward: Forward, model: nn.Module, call: Call) -> None:
         if (state := self.places.state(forward, model)) not in self._loaded_models:
             self._loaded_models.add(state)
             for parameter, pick in self._recorded_parameters(state, model):
-                if id(parameter) not in self._unperturbed:
+                is_loaded = (stored := pick(self.recorded)) and self._just_loaded.get(id(parameter)) == stored.key
+                if not is_loaded and id(parameter) not in self._unperturbed:
                     self._load_recorded(parameter, pick)
+        self._just_loaded = {}
         if forward.with_grad and self.options.perturbation:
             self._perturb(model)
         if calls := self.recorded.calls.get(key := self.places.call(forward, model)):
@@ -135,19 +139,32 @@ class Replayer(Listener[ReplayT]):
         if self.options.measures_noise:
             self._measure_noise(tensors.gradients_of(optimized))
         held = {name for rank in self.compared for name in self.of_rank(rank).weights}
-        self.record.unmatched = [name for name in tensors.gradients_of(optimized) if name not in held]
+        gradients = tensors.gradients_of(optimized)
+        self.record.unmatched = [name for name in gradients if name not in held]
         self._prepare_for_reduction(optimized)
+        identical = self._identical(gradients, [self.of_rank(rank).gradients for rank in self.compared])
+        squares = {name: norm * norm for name, norm in tensors.norms(identical).items()}
+        unchanged = {name: Difference(0, square, square) for name, square in squares.items() if math.isfinite(square)}
+        for rank in self.compared:
+            self.comparison(rank).gradients.update(unchanged)
         for name, parameter in optimized.items():
-            self._compare_gradient(name, parameter)
-            self._take_gradient(name, parameter)
+            if name not in unchanged:
+                self._compare_gradient(name, parameter)
+                self._take_gradient(name, parameter)
         self._take_settings(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
         while self._own_settings:  # or a schedule would go on from the ranks' rate
             group, key, value = self._own_settings.pop()
             group[key] = value
-        self._updated = {}
-        for name, parameter in self._by_ranks_names().items():
+        optimized = self._by_ranks_names()
+        identical = self._identical(optimized, [self.of_rank(rank).weights for rank in self.compared])
+        settled = set() if self._before_update or self.observer.step.in_backward else identical.keys()
+        with_gradients = settled & {name for rank in self.compared for name in self.of_rank(rank).gradients}
+        self._updated = {id(optimized[name]): name for name in with_gradients}
+        for name, parameter in optimized.items():
+            if name in settled:
+                continue
             updating = [rank for rank in self.compared if name in self.of_rank(rank).gradients]
             stored = {rank: self.of_rank(rank).weights.get(name) for rank in updating}
             # An update inside the backward pass was made before the ranks' gradients could be put in.
@@ -165,6 +182,19 @@ class Replayer(Listener[ReplayT]):
         self._step = RanksStep(self.folder, self.options, self.observer.step.number + 1)
         self._counts.clear()
         self._loaded_models.clear()
+        self._just_loaded = {}
+
+    def _identical(self, own: Mapping[str, Tensor], of_ranks: Sequence[Mapping[str, Stored]]) -> dict[str, Tensor]:
+        """Returns the tensors that all these ranks hold whole and with the very same bits, which need no more work."""
+        first, *others = of_ranks
+        found = {
+            name: tensor
+            for name, tensor in own.items()
+            if (stored := first.get(name)) and stored.offsets is None and not stored.opaque and _is_same(tensor, stored)
+        }
+        for other in others:  # only the file may differ
+            found = {name: one for name, one in found.items() if name in other and other[name][2:] == first[name][2:]}
+        return found
 
     def _whole(self, pick: Pick, rank: int | None = None) -> Tensor | None:
         stored = pick(self.of_rank(self.source if rank is None else rank))
@@ -201,7 +231,9 @@ class Replayer(Listener[ReplayT]):
         if not (self.recorded.forward_seen or self.observer.step.backward_passes):
             self._load_optimized_parameters()
 
-    def _load_optimized_parameters(self) -> None:
+    def _load_optimized_parameters(self) -> dict[int, str]:
+        """Returns the keys of those that had the ranks' values already, by their ids."""
+        unchanged = {}
         for number, (optimizer, held) in enumerate(
             zip(self.observer.optimizers(), self.recorded.optimizers, strict=False)
         ):
@@ -212,10 +244,13 @@ class Replayer(Listener[ReplayT]):
                 continue
             for index, (parameter, stored) in enumerate(zip(parameters, held, strict=True)):
                 name = self._updated.pop(id(parameter), None)
-                if name and not holds(tensors.local(parameter), stored):
-                    for rank, found in self._differences(parameter, {self.source: stored}).items():
-                        self.comparison(rank).between_steps[name] = found
+                if holds(parameter, stored):
+                    unchanged[id(parameter)] = stored.key
+                    continue
+                for rank, found in self._differences(parameter, {self.source: stored} if name else {}).items():
+                    self.comparison(rank).between_steps[str(name)] = found
                 self._load_recorded(parameter, functools.partial(_optimizers_parameter, number, index))
+        return unchanged
 
     def _load_buffers(self, model: nn.Module, call: RecordedCall) -> None:
         for path, buffer in names.buffers_in(model).items():
@@ -246,14 +281,14 @@ class Replayer(Listener[ReplayT]):
         }
         self._before_update = {name: tensors.dense(optimized[name]).clone() for name in unreduced}
         of_mean = of_sum = 0.0
-        for name, own in tensors.gradients_of(optimized).items():
-            if (stored := unreduced.get(name)) and stored.whole == list(own.shape):
+        for name, stored in unreduced.items():
+            if (own := optimized[name].grad) is not None and stored.whole == list(own.shape):
                 mean = self.reader.load(stored)
                 of_mean += difference(mean, tensors.dense(own)).error
                 of_sum += difference(mean * stored.divisor, tensors.dense(own)).error
         for rank in self.compared if of_sum < of_mean else ():
-            for stored in self.of_rank(rank).gradients.values():
-                stored.divisor = 1 if stored.is_unreduced else stored.divisor
+            held = self.of_rank(rank).gradients
+            held.update({name: stored._replace(divisor=1) for name, stored in held.items() if stored.is_unreduced})
 
     def _compare_gradient(self, name: str, parameter: Tensor) -> None:
         holders = [rank for rank in self.compared if _has_elements(self.of_rank(rank).weights.get(name))]
@@ -349,17 +384,14 @@ def difference(own: Tensor, reference: Tensor) -> Difference:
     for own_chunk, reference_chunk in pairs:
         ours, theirs = own_chunk.to(reference.device, torch.float64), reference_chunk.double()
         sums += torch.stack([vector.dot(vector) for vector in (ours - theirs, theirs, ours)])
-    return Difference(**dict(zip(("error", "reference", "own"), sums.tolist(), strict=True)))
-
-
-def holds(part: Tensor, stored: Stored) -> bool:
-    """Whether the tensor already has the stored value. Hashing it is faster than loading that value."""
-    return stored.shape == list(part.shape) and storage.key_of(tensors.raw(part.permute(stored.order))) == stored.key
+    return Difference(*sums.tolist())
 
 
 def _is_same(own: Tensor, stored: Stored) -> bool:
     """Whether it has the stored bits, so that nothing need be loaded. On a GPU, hashing would cost as much."""
-    is_plain = type(own) is Tensor and own.layout == torch.strided and tensors.device_of(own).type == "cpu"
+    is_plain = (
+        type(own) in (Tensor, nn.Parameter) and own.layout == torch.strided and tensors.device_of(own).type == "cpu"
+    )
     return (
         is_plain
         and not (stored.parts or stored.sparse)

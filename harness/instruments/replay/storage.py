@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 from torch import Tensor
@@ -21,6 +20,7 @@ from harness.rank import flat_shards, tensors
 
 _OWN_FILE_FROM = 64 << 10  # bytes; smaller tensors share a file for each rank and step
 _NO_FILE = "-"
+_CONTENT = "bytes"  # the one tensor in each file
 
 
 class NoRoom(Exception):
@@ -34,49 +34,41 @@ class Writer:
         self._room = min(max_bytes or 2**63, shutil.disk_usage(folder).free // 2)
         self.used = 0
         self._step = 1
-        self._small: dict[str, NDArray[np.uint8]] = {}
-        self._files: dict[str, str] = {}  # key -> file, for this step and for the one before
-        self._earlier_files: dict[str, str] = {}
+        self._small = bytearray()
+        self._places: dict[str, tuple[str, int]] = {}  # key -> file and start, for this step and for the one before
+        self._earlier_places: dict[str, tuple[str, int]] = {}
+        self._plain_forms: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
     def store(self, tensor: Tensor, replicated: bool = False, checksum_only: bool = False) -> Stored:
         """`replicated`: the other ranks hold the same, unless it is a shard. Raises NoRoom."""
-        info, part = tensors.describe(tensor), tensors.dense(tensor)
-        order = sorted(range(part.dim()), key=lambda dim: -part.stride()[dim])
-        content = tensors.raw(part.permute(order))
+        if (content := tensors.plain_memory(tensor)) and not tensors.is_flat_shard(tensor):
+            if (kind := (tensor.dtype, tensor.shape, tensor.stride())) not in self._plain_forms:
+                self._plain_forms[kind] = _described(tensor)[3:]
+            form = self._plain_forms[kind]
+        else:
+            described = _described(tensor)
+            content, form = tensors.raw(tensors.dense(tensor).permute(described.order)).data, described[3:]
+            replicated &= not tensors.describe(tensor).sharded
         key = key_of(content)
-        if not (file := self._files.get(key) or self._earlier_files.get(key)):
-            is_shared = replicated and not info.sharded and content.size >= _OWN_FILE_FROM
+        if not (place := self._places.get(key) or self._earlier_places.get(key)):
+            is_shared = replicated and len(content) >= _OWN_FILE_FROM
             if checksum_only and is_shared:
-                file = _NO_FILE
+                place = _NO_FILE, 0
             else:
-                self._claim_room(content.size * (1 if is_shared else self._ranks_on_node))
-                file = self._write(key, content)
-        self._files[key] = file
-        summands, divisor = tensors.summands_of(tensor)
-        return Stored(
-            file=file,
-            key=key,
-            dtype=tensors.dtype_name(part.dtype),
-            shape=list(part.shape),
-            order=order,
-            whole=info.shape,
-            offsets=[block.start for block in tensors.block_of(tensor)] if info.sharded and not info.opaque else None,
-            flat=info.sharded and flat_shards.shard_of(tensor) is not None,
-            summands=summands,
-            divisor=divisor,
-            opaque=info.opaque or part.numel() != tensors.local(tensor).numel(),
-            sparse=tensor.is_sparse,
-        )
+                self._claim_room(len(content) * (1 if is_shared else self._ranks_on_node))
+                place = self._write(key, content)
+        self._places[key] = place
+        return Stored(*place, key, *form)
 
     def end_step(self, recording: Record) -> None:
         """Raises NoRoom."""
-        self._save(self._small, self._shared_file)
+        self._save(memoryview(self._small), self._shared_file)
         try:
             path_of(self._folder, self._rank, self._step).write_text(recording.model_dump_json(), encoding="utf-8")
         except OSError as error:
             raise NoRoom(f"the recording could not be written: {error.strerror}") from error
         self._step += 1
-        self._small, self._files, self._earlier_files = {}, {}, self._files
+        self._small, self._places, self._earlier_places = bytearray(), {}, self._places
 
     @property
     def _shared_file(self) -> str:
@@ -87,17 +79,17 @@ class Writer:
             raise NoRoom(f"the recording may take only {wording.size(self._room)} of scratch space")
         self.used += size
 
-    def _write(self, key: str, content: NDArray[np.uint8]) -> str:
-        if content.size < _OWN_FILE_FROM:
-            self._small[key] = content.copy()
-            return self._shared_file
-        self._save({key: content}, file := f"{key}.safetensors")
-        return file
+    def _write(self, key: str, content: memoryview) -> tuple[str, int]:
+        if len(content) < _OWN_FILE_FROM:
+            self._small += content
+            return self._shared_file, len(self._small) - len(content)
+        self._save(content, file := f"{key}.safetensors")
+        return file, 0
 
-    def _save(self, contents: dict[str, NDArray[np.uint8]], file: str) -> None:
+    def _save(self, content: memoryview, file: str) -> None:
         try:
             (self._folder / file).touch(exist_ok=False)  # the first rank to get here writes it for all
-            save_file(contents, self._folder / file)
+            save_file({_CONTENT: np.frombuffer(content, np.uint8)}, self._folder / file)
         except FileExistsError:
             pass
         except (OSError, SafetensorError) as error:
@@ -120,7 +112,7 @@ class Reader:
         loaded = torch.empty(in_memory, dtype=getattr(torch, stored.dtype), device="cpu")
         if loaded.numel():
             file = self._open(stored.file) if stored.file.startswith(stored.key) else self._open_shared(stored.file)
-            loaded.view(-1).view(torch.uint8).copy_(file.get_tensor(stored.key))
+            loaded.view(-1).view(torch.uint8).copy_(file[stored.start : stored.start + loaded.nbytes])
         return loaded.permute([stored.order.index(dim) for dim in range(loaded.dim())])
 
     def load_whole(self, own: Stored, parts: Iterable[Stored | None]) -> Tensor | None:
@@ -140,11 +132,43 @@ class Reader:
         return whole if sum(int(np.prod(part.shape)) for part in blocks.values()) == whole.numel() else None
 
     def _open(self, file: str) -> Any:
-        return safe_open(self._folder / file, "pt")
+        opened: Any = safe_open(self._folder / file, "pt")
+        return opened.get_tensor(_CONTENT)
 
 
-def key_of(content: NDArray[np.uint8]) -> str:
-    return f"{xxhash.xxh3_64_hexdigest(content.data)}-{content.size}"
+def key_of(content: memoryview) -> str:
+    return f"{xxhash.xxh3_64_hexdigest(content)}-{len(content)}"
+
+
+def holds(part: Tensor, stored: Stored) -> bool:
+    """Whether the tensor already has the stored value. Hashing it is faster than loading that value."""
+    if stored.shape != list(part.shape):
+        return False
+    if stored.order == sorted(stored.order) and (content := tensors.plain_memory(part)):
+        return key_of(content) == stored.key
+    own = tensors.dense(part)
+    return own.shape == part.shape and key_of(tensors.raw(own.permute(stored.order)).data) == stored.key
+
+
+def _described(tensor: Tensor) -> Stored:
+    """Returns all but the place and the key."""
+    info, part = tensors.describe(tensor), tensors.dense(tensor)
+    summands, divisor = tensors.summands_of(tensor)
+    return Stored(
+        file="",
+        start=0,
+        key="",
+        dtype=tensors.dtype_name(part.dtype),
+        shape=list(part.shape),
+        order=sorted(range(part.dim()), key=lambda dim: -part.stride()[dim]),
+        whole=info.shape,
+        offsets=[block.start for block in tensors.block_of(tensor)] if info.sharded and not info.opaque else None,
+        flat=info.sharded and flat_shards.shard_of(tensor) is not None,
+        summands=summands,
+        divisor=divisor,
+        opaque=info.opaque or part.numel() != tensors.local(tensor).numel(),
+        sparse=tensor.is_sparse,
+    )
 
 
 def part_of(whole: Tensor, stored: Stored) -> Tensor:

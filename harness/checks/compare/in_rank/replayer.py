@@ -17,8 +17,8 @@ from harness.evidence.record import Kind
 from harness.instruments import random_states
 from harness.instruments.replay import Difference, values
 from harness.instruments.replay.recording import Stored, Value, path_of
-from harness.instruments.replay.replayer import difference, holds
-from harness.instruments.replay.storage import Reader
+from harness.instruments.replay.replayer import difference
+from harness.instruments.replay.storage import Reader, holds
 from harness.rank import flat_shards, tensors
 from harness.rank.hooks.events import Call, Forward
 from harness.rank.hooks.listener import Listener

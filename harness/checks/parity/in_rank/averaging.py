@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor
 
 from harness.evidence.assignment import Assignment
@@ -41,43 +42,39 @@ class Copies:
 
     def average(self, point: str, parameters: Mapping[str, Tensor]) -> None:
         """A parameter that has a gradient in any copy gets one in all, as under DistributedDataParallel."""
-        own = {
-            key: (list(p.shape), tensors.dtype_name(p.grad.dtype))
-            for key, p in parameters.items()
-            if p.grad is not None
-        }
-        everyones = {key: form for forms in self.exchange(point, own) for key, form in forms.items()}
+        own = tensors.gradients_of(parameters)
+        forms = {key: (list(one.shape), tensors.dtype_name(one.dtype)) for key, one in own.items()}
+        # The copies nearly always have the same gradients, and a digest is enough to show that.
+        if len(set(self.exchange(point, xxhash.xxh3_64_hexdigest(repr(forms).encode())))) > 1:
+            forms = {key: form for of_copy in self.exchange(point, forms) for key, form in of_copy.items()}
         bucket: dict[str, Tensor] = {}
         size = 0
-        for key, (shape, dtype) in sorted(everyones.items()):
-            gradient = parameters[key].grad if key in own else None
-            part = torch.zeros(shape, dtype=getattr(torch, dtype)) if gradient is None else tensors.dense(gradient)
+        for key, (shape, dtype) in sorted(forms.items()):
+            part = tensors.dense(own[key]) if key in own else torch.zeros(shape, dtype=getattr(torch, dtype))
             if list(part.shape) != shape:
                 raise OutOfStep
-            bucket[key], size = part, size + part.numel()
-            if size >= _BUCKET:
+            if size + part.numel() > _BUCKET:
                 self._average(bucket, parameters)
                 bucket, size = {}, 0
+            bucket[key], size = part, size + part.numel()
         self._average(bucket, parameters)
 
     def _average(self, bucket: Mapping[str, Tensor], parameters: Mapping[str, Tensor]) -> None:
+        """A bucket of one float32 tensor on the CPU is averaged in place."""
         if not bucket:
             return
-        flat = torch.cat(
-            [part.flatten().to("cpu", torch.promote_types(part.dtype, torch.float32)) for part in bucket.values()]
-        )
-        flat /= self._size
+        parts = [part.flatten() if part.is_cpu else part.flatten().cpu() for part in bucket.values()]
+        flat = torch.cat(parts) if parts[1:] else parts[0].contiguous()
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32)).div_(self._size)
         self._wait(lambda: self._group.allreduce([torch.view_as_real(flat) if flat.is_complex() else flat]))
-        for (key, part), mean in zip(
-            bucket.items(), flat.split([part.numel() for part in bucket.values()]), strict=True
-        ):
+        for (key, part), mean in zip(bucket.items(), flat.split([one.numel() for one in parts]), strict=True):
             if (parameter := parameters.get(key)) is None:
                 continue
-            mean = (mean if part.is_complex() else mean.real).view(part.shape)
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = mean.to(part).to_sparse(parameter.grad.sparse_dim())
+            mean = (mean.real if mean.is_complex() and not part.is_complex() else mean).view_as(part)
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                parameter.grad = mean.to(part).to_sparse(gradient.sparse_dim())
             else:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient
                 tensors.local(parameter.grad).copy_(mean)
 
     def _gather(self, own: Tensor) -> list[Tensor]:

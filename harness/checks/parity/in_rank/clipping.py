@@ -24,14 +24,14 @@ class ClippingRecorder(Listener[RecordClipping]):
         self._rounding = 0.0
 
     def before_clip(self, parameters: list[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.grad is not None and parameter not in self._norms:
-                self._norms[parameter] = tensors.norms({"": parameter.grad})[""]
+        new = {str(index): parameter for index, parameter in enumerate(parameters) if parameter not in self._norms}
+        for index, norm in tensors.norms(tensors.gradients_of(new)).items():
+            self._norms[new[index]] = norm
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Measures how far torch's own float32 norm is off. On the CPU, its error grows with the tensor's size."""
         held = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
-        parts = [tensors.dense(gradient) for gradient in held if gradient is not None]
+        parts = [tensors.dense(gradient) for gradient in held if gradient is not None and gradient.numel() >= _LARGE]
         large = [part for part in parts if part.is_cpu and part.dtype == torch.float32 and part.numel() >= _LARGE]
         exact = [float(tensors.fast_norm(part)) for part in large]
         errors = (
