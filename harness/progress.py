@@ -18,7 +18,7 @@ class Progress:
     def run_started(self, name: str, seconds_left: float | None) -> None:
         """The ranks of one of the job's runs are about to start. The time is an estimate for the whole job."""
 
-    def stepped(self, step: int) -> None:
+    def stepped(self, step: int, seconds_left: float | None) -> None:
         """A rank took this optimizer step."""
 
     def exposed(self) -> None:

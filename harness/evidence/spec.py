@@ -55,6 +55,10 @@ class Training(Record):
     is_sealed: bool = False  # nothing is allowed out, since the script is made to save or end before its time
     instruments: ByKind = {}
 
+    @property
+    def is_timed(self) -> bool:
+        return any(one.needs_idle_machine for one in self.instruments.values() if isinstance(one, Instrument))
+
     def with_instruments(self, *instruments: Instrument) -> "Training":
         return self.model_copy(update={"instruments": self.instruments | by_kind(*instruments)})
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from harness import wording
@@ -15,20 +16,37 @@ from harness.scenario.job import Job
 
 
 def judge(check: Definition[Any], job: Job, runs: Runs) -> Judgement:
-    """Returns the check's judgement of all its runs, up to the first failure that the user has not accepted.
+    stages = Stages(check, job, runs)
+    return stages.of_main_run() or stages.of_all_runs()
+
+
+class Stages:
+    """Judges a check's runs up to the first failure that the user has not accepted.
 
     It goes on after an accepted failure, which must not hide what comes after it.
     """
-    found: list[Judgement] = []
-    for judgement in _judgements(check, job, runs):
-        found.append(judgement)
-        if judgement.status == "fail" and not is_accepted(check.name, job, judgement):
-            break
-    return _merged(check.name, job, found)
+
+    def __init__(self, check: Definition[Any], job: Job, runs: Runs) -> None:
+        self._name, self._job, self._found = check.name, job, list[Judgement]()
+        self._main, self._others = _of_one_run(check, job, runs), _of_other_runs(check, job, runs)
+
+    def of_main_run(self) -> Judgement | None:
+        """Returns the final judgement if the main run decides it, which only a failure does."""
+        return _merged(self._name, self._job, self._found) if self._fails_in(self._main) else None
+
+    def of_all_runs(self) -> Judgement:
+        self._fails_in(chain(self._main, self._others))
+        return _merged(self._name, self._job, self._found)
+
+    def _fails_in(self, judgements: Iterator[Judgement]) -> bool:
+        for judgement in judgements:
+            self._found.append(judgement)
+            if judgement.status == "fail" and not is_accepted(self._name, self._job, judgement):
+                return True
+        return False
 
 
-def _judgements(check: Definition[Any], job: Job, runs: Runs) -> Iterator[Judgement]:
-    yield from _of_one_run(check, job, runs)
+def _of_other_runs(check: Definition[Any], job: Job, runs: Runs) -> Iterator[Judgement]:
     try:
         if "short epochs" in check.also_judges and (short := short_run.choose(job, runs)):
             yield from _of_variant(check, job, runs, short.plan)

@@ -92,7 +92,8 @@ class Definition(Generic[OptionsT]):
     # `thorough`, a check that judges the short epochs judges every variant.
     also_judges: tuple[Literal["short epochs", "whole run", "second run"], ...] = ()
     # The runs that the judge is sure to ask for, given the finished main run. They may start early, side by side.
-    next_runs: Callable[[Job, OptionsT, Runs], Iterable[RunSpec]] = field(default=lambda job, options, runs: ())
+    next_runs: Callable[[Job, OptionsT, Runs], Iterable[RunSpec]] | None = None
+    is_slow: bool = False  # it waits until the other checks have judged the main run, so that their failures show early
     judges_hardware: bool = False  # it measures speed or examines each device, so NCCL ranks must not share a GPU
     finds_faults: tuple[FaultKind, ...] = ()  # the injected hardware faults that only its own runs meet
     about_several_ranks: tuple[str, ...] = ()  # codes whose findings name a node or a link, and no single culprit

@@ -89,6 +89,12 @@ def counting(main: Run) -> Variant:
     return Variant(_COUNTERS, "", steps, recorders=recorders, with_main_recorders=False, is_sealed=True)
 
 
+def next_runs(job: Job, runs: Runs, counted: Variant, run: Run) -> list[RunSpec]:
+    """Returns the run that `choose` will ask for, once this one has shown the counters."""
+    found = _planned(job, runs, counted, run) if counted.recorders else None
+    return [found.plan.runs(job, runs).main] if found else []
+
+
 def _planned(job: Job, runs: Runs, counted: Variant, run: Run) -> WholeRun | None:
     main = runs.get(runs.main)
     table = intervals.timetable(run, has_real_epochs=counted.shortening is None, twice=job.thorough)

@@ -1,6 +1,5 @@
 """Keeps a probe's tensors within the memory that there is, so that the system does not kill a rank for them."""
 
-import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -14,13 +13,6 @@ from harness.errors import Unverified
 from harness.rank.context import Context
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-_M_MMAP_THRESHOLD = -3
-
-
-def release_freed_tensors() -> None:
-    """glibc would otherwise keep several freed buffers of some MiB in every rank."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def require_room(context: Context, largest_buffer: int, copies: int) -> None:

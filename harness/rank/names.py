@@ -25,6 +25,7 @@ class Names:
 
     def __init__(self) -> None:
         self._names = WeakIdKeyDictionary()
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], str]] = {}  # the same, for looking up ten times as fast
         self._taken: set[str] = set()
         self._modules = WeakIdKeyDictionary()  # -> the prefix of its tensors' names
         self._models = 0
@@ -52,10 +53,10 @@ class Names:
         return [p for p in held if p not in self._names and not nn.parameter.is_lazy(p)]
 
     def __contains__(self, parameter: Tensor) -> bool:
-        return parameter in self._names
+        return (known := self._by_id.get(id(parameter))) is not None and known[0]() is parameter
 
     def __getitem__(self, parameter: Tensor) -> str:
-        return str(self._names[parameter])
+        return self._by_id[id(parameter)][1]
 
     def knows(self, model: nn.Module) -> bool:
         """Whether it is a trained model, or a part of one."""
@@ -78,7 +79,7 @@ class Names:
         "Critic#2.fc.weight", and a tensor that is in no module is called "parameter7", say.
         """
         known = set(self._taken)
-        unnamed = {id(parameter): None for parameter in optimized if parameter not in self._names}
+        unnamed = {id(parameter): None for parameter in optimized if parameter not in self}
         if unnamed:
             whole = [model for model in models if unnamed.keys() <= _ids_in(model)]
             for model in whole[:1] or _owners(list(unnamed)):
@@ -86,7 +87,7 @@ class Names:
         for model in models:
             if unwrapped(model) not in self._modules:
                 self._add(model)
-        for parameter in (parameter for parameter in optimized if parameter not in self._names):
+        for parameter in (parameter for parameter in optimized if unnamed and parameter not in self):
             self._name(parameter, f"parameter{len(self._taken)}")
             self.outside_modules.add(self[parameter])
         if len(known) == len(self._taken):
@@ -117,7 +118,7 @@ class Names:
         if parameter not in self._names:  # a tied weight keeps its first name
             while name in self._taken:
                 name += "'"
-            self._names[parameter] = name
+            self._names[parameter], self._by_id[id(parameter)] = name, (weakref.ref(parameter), name)
             self._taken.add(name)
 
 

@@ -130,11 +130,11 @@ class _PlainProgress(Progress):
         self._screen.line(f"{self._counter}{self._job}: ", (f"{one_line(name)} fails", _STYLES["fail"]), f": {said}")
 
     def run_started(self, name: str, seconds_left: float | None) -> None:
-        self._run, self._step = one_line(name), 0
-        self._ends_at = time.monotonic() + (seconds_left or 0)
+        self._run = one_line(name)
+        self.stepped(0, seconds_left)
 
-    def stepped(self, step: int) -> None:
-        self._step = step
+    def stepped(self, step: int, seconds_left: float | None) -> None:
+        self._step, self._ends_at = step, time.monotonic() + (seconds_left or 0)
 
     def exposed(self) -> None:
         self._screen.line(("WARNING", _STYLES["warning"]), f"  {outline.EXPOSURE}")

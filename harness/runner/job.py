@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from harness.checks.catalog import CHECKS
 from harness.errors import HarnessError, Interrupted, Unverified
@@ -29,6 +30,8 @@ from harness.scenario.checklist import ALWAYS
 from harness.scenario.job import Job
 from harness.scenario.secrets import secrets_of
 from harness.torch_compat import MissingName
+
+T = TypeVar("T")
 
 
 def run_job(
@@ -90,7 +93,8 @@ class _Rounds:
                 so_far = job_result(outcome)
 
                 def measure_again(name: str) -> Check:
-                    judgement = _judge(name, job, JobRuns(job, node_group, runs.job_env, self.logs, self.progress))
+                    again = JobRuns(job, node_group, runs.job_env, self.logs, self.progress)
+                    judgement = _judge(name, again, partial(all_runs.judge, CHECKS[name], job, again))
                     return Check(name=name, status=judgement.status, metrics=judgement.metrics, series=judgement.series)
 
                 judge = partial(baseline.judge, job, so_far.checks, so_far.environment, earlier, measure_again)
@@ -99,19 +103,26 @@ class _Rounds:
 
 
 def _judge_checks(outcome: JobOutcome, runs: JobRuns, progress: Progress, signals: Signals, secrets: Secrets) -> None:
-    job, judged = outcome.job, {}
+    job, judged = outcome.job, dict[str, Judgement]()
     names = sorted(job.checks, key=lambda name: name == ALWAYS)  # `liveness` looks back on all the runs
-    for number, name in enumerate(names):
+    stages = {name: all_runs.Stages(CHECKS[name], job, runs) for name in names}
+
+    def advance(name: str, stage: Callable[[], Judgement | None]) -> None:
         progress.check_started(name)
-        runs.checks_ahead = names[number:]
-        runs.asked = outcome.runs_of[name] = []
-        judged[name] = _judged(partial(_judge, name, job, runs), signals)
-        if (
-            name != ALWAYS
-            and judged[name].status == "fail"
-            and not (job.expect or all_runs.is_accepted(name, job, judged[name]))
-        ):
-            progress.check_failed(name, secrets.mask(judged[name].message))
+        runs.checks_ahead = [one for one in names if one not in judged]
+        runs.asked = outcome.runs_of.setdefault(name, [])
+        if judgement := _judged(partial(_judge, name, runs, stage), signals):
+            judged[name] = judgement
+            is_unexpected = judgement.status == "fail" and not (
+                job.expect or all_runs.is_accepted(name, job, judgement)
+            )
+            if is_unexpected and name != ALWAYS:
+                progress.check_failed(name, secrets.mask(judgement.message))
+
+    for name in (name for name in names if not CHECKS[name].is_slow):
+        advance(name, stages[name].of_main_run if CHECKS[name].also_judges else stages[name].of_all_runs)
+    for name in (name for name in names if name not in judged):
+        advance(name, stages[name].of_all_runs)
     runs.asked = []
     with suppress(Interrupted), signals.interruptible():
         add_sources(job, runs, judged)
@@ -123,18 +134,18 @@ def _judge_checks(outcome: JobOutcome, runs: JobRuns, progress: Progress, signal
     outcome.notes = list(dict.fromkeys(notes))
 
 
-def _judge(name: str, job: Job, runs: JobRuns) -> Judgement:
+def _judge(name: str, runs: JobRuns, stage: Callable[[], T]) -> T | Judgement:
     if CHECKS[name].judges_hardware and runs.job_env.backend == "nccl" and runs.job_env.shared_gpus:
         return skipped("shared_gpus", "speed was not measured, because the ranks shared a GPU")
     try:
-        return all_runs.judge(CHECKS[name], job, runs)
+        return stage()
     except NotRecorded:
         if missing := [why for run in runs.asked for rank in run.ranks for why in rank.overview.unavailable]:
             raise MissingName(missing[0]) from None
         raise
 
 
-def _judged(judge: Callable[[], Judgement], signals: Signals) -> Judgement:
+def _judged(judge: Callable[[], T], signals: Signals) -> T | Judgement:
     try:
         with signals.interruptible():
             return judge()

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from harness.evidence.instruments import Instrument
 from harness.evidence.run import Run
 from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.launch import limits
@@ -37,6 +36,7 @@ class ParallelRuns:
 
     def start(self, specs: Sequence[RunSpec], at_once: int) -> None:
         """All fork servers are set up before the first thread starts, because the node groups share them."""
+        self.wait_until_idle()
         node_groups = [self._node_group.side_group(spec, self._job_env) for spec in specs]
         ready = [
             (spec, self._cleanup.enter_context(node_group))
@@ -82,6 +82,4 @@ def runs_at_once(main: Run, job_env: JobEnv) -> int:
 def may_run_in_parallel(spec: RunSpec) -> bool:
     """Whether this is a training run in which nothing is timed, and which depends on no other run's files."""
     program = spec.program
-    if not isinstance(program, Training) or program.view:
-        return False
-    return not any(one.needs_idle_machine for one in program.instruments.values() if isinstance(one, Instrument))
+    return isinstance(program, Training) and not (program.view or program.is_timed)

@@ -1,8 +1,6 @@
 """Gives checks the runs that they ask for, each run once."""
 
 import itertools
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,9 +11,10 @@ from harness.errors import HarnessError, Unverified
 from harness.evidence.run import Event, FoundSecrets, Protected, Run
 from harness.evidence.spec import JobEnv, RunSpec, Training
 from harness.evidence.training import Step
-from harness.instruments.short_datasets import ShortenDatasets
-from harness.judging.short_run import is_stopped
+from harness.judging import short_run, whole_run
+from harness.judging.base import Runs
 from harness.judging.training import main_spec
+from harness.judging.variants import Variant
 from harness.launch.node_group import NodeGroup
 from harness.launch.supervisor import Supervisor
 from harness.progress import Progress
@@ -23,10 +22,12 @@ from harness.runner import isolation
 from harness.runner.attempts import Attempt, Request, Settled, Start, next_attempt
 from harness.runner.logs import Logs
 from harness.runner.parallel import ParallelRuns, may_run_in_parallel, runs_at_once
+from harness.runner.time_left import TimeLeft
 from harness.scenario.job import Job
 from harness.torch_compat import MissingName
 
 _KEPT_OUTPUT = 8192
+_STEPS_TO_SKIP_AHEAD = 12  # a guess, for the estimate of the time left
 
 
 class StartAgain(BaseException):
@@ -49,22 +50,23 @@ class JobRuns:
         self._job = job
         self._node_group, self._logs, self._progress = node_group, logs, progress
         self._told_exposure = False
-        self._seconds: list[float] = []  # that each run took
-        self._expected_runs = 0
+        self._time_left = TimeLeft(job.workload.steps * (1 + sum(bool(CHECKS[name].next_runs) for name in job.checks)))
+        self._short_plan: Variant | None = None
         self._known: dict[str, Run] = {}
         self._parallel = ParallelRuns(node_group, job_env)
 
     def get(self, spec: RunSpec) -> Run:
         key = spec.model_dump_json()
         if key not in self._known:
-            started = time.monotonic()
             made = self._make(spec)
-            self._seconds.append(time.monotonic() - started)
+            self._time_left.run_ended(len(made.ranks[0].steps))
             # The run's own spec also says how the script was started, and a check may ask for the run by that spec.
             self._known[key] = self._known[made.spec.model_dump_json()] = made
             self.so_far.append(made)
             if spec == self.main:
-                self._start_next_runs(made)
+                self._after_main_run(made)
+            elif self._short_plan and spec == self._short_plan.runs(self._job, self).main:
+                self._after_short_epochs(self._short_plan, made)
         run = self._known[key]
         self.asked.append(run)
         if unable := run.inability:
@@ -95,32 +97,42 @@ class JobRuns:
         known = self.starts.get(_script_of(spec)) or Start.of(self._job, self.job_env)
         return Request(self._job, self.job_env, spec, known)
 
-    def _start_next_runs(self, main: Run) -> None:
+    def _after_main_run(self, main: Run) -> None:
         if not (main.complete and all(rank.steps for rank in main.ranks)):
             return
-        job, specs = self._job, list[RunSpec]()
-        for name in self.checks_ahead:
+        specs = self._next_runs(self.checks_ahead, self._job, self)
+        self._short_plan = short_run.plan(self._job, main)
+        steps = sum(spec.program.steps for spec in specs if isinstance(spec.program, Training))
+        steps += self._short_plan.steps * (len(specs) - 1) if self._short_plan else 0
+        self._time_left.expect(steps + _STEPS_TO_SKIP_AHEAD * (self._job.is_script and short_run.is_stopped(main)))
+        self._start_early(specs, main)
+
+    def _after_short_epochs(self, plan: Variant, run: Run) -> None:
+        """Only after a sound run, since the checks otherwise turn to one with longer epochs."""
+        if not (run.complete and all(rank.steps for rank in run.ranks)) or short_run.has_nan(run):
+            return
+        if runs_at_once(run, self.job_env) > 1:
+            varied = plan.runs(self._job, self)
+            names = [name for name in self.checks_ahead if "short epochs" in CHECKS[name].also_judges]
+            specs = [*map(varied.varied, self._next_runs(names, varied.job, varied))]
+            self._start_early([*whole_run.next_runs(self._job, self, plan, run), *specs], run)
+
+    def _next_runs(self, names: Sequence[str], job: Job, runs: Runs) -> list[RunSpec]:
+        specs = list[RunSpec]()
+        for name in names:
             with suppress(Unverified):  # the check's judge meets the same exception later, and reports it
-                for request in map(self._request, CHECKS[name].next_runs(job, job.checks[name], self)):
-                    if (spec := request.spec_for(request.known)) not in specs:
-                        specs.append(spec)
-        # With short epochs most runs are made twice, and a script that was stopped is yet to be taken to its end.
-        is_shortened = any(spec.has(ShortenDatasets) for spec in specs)
-        self._expected_runs = (
-            len(self.so_far) + len(specs) * (1 + is_shortened) + 2 * (job.is_script and is_stopped(main))
-        )
-        specs = list(filter(may_run_in_parallel, specs))
-        if len(specs) > 1 and (at_once := runs_at_once(main, self.job_env)) > 1:
+                declare = CHECKS[name].next_runs
+                specs += [one for one in declare(job, job.checks[name], runs) if one not in specs] if declare else ()
+        return specs
+
+    def _start_early(self, specs: Sequence[RunSpec], like: Run) -> None:
+        new = (self._request(spec) for spec in specs if spec.model_dump_json() not in self._known)
+        specs = list(filter(may_run_in_parallel, (request.spec_for(request.known) for request in new)))
+        if len(specs) > 1 and (at_once := runs_at_once(like, self.job_env)) > 1:
             self._parallel.start(specs, at_once)
 
-    def _seconds_left(self) -> float | None:
-        """The first run also waited for the imports, so it counts only until there is another."""
-        if not self._expected_runs:
-            return None
-        return max(1, self._expected_runs - len(self.so_far)) * statistics.mean(self._seconds[1:] or self._seconds)
-
     def _attempt(self, start: Start, spec: RunSpec) -> Attempt:
-        self._progress.run_started(spec.name, self._seconds_left())
+        self._progress.run_started(spec.name, self._time_left.seconds())
         try:
             if early := self._parallel.take(spec):
                 for rank in early.run.ranks:
@@ -152,7 +164,8 @@ class JobRuns:
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Step):
-            self._progress.stepped(event.number)
+            self._time_left.stepped(event.number)
+            self._progress.stepped(event.number, self._time_left.seconds())
         elif isinstance(event, FoundSecrets):
             self._logs.secrets.add(event.values)
         elif isinstance(event, Protected) and event.protection == "none" and not self._told_exposure:

@@ -45,7 +45,7 @@ class AtStep(Progress):
     def __init__(self, step, action):
         self._step, self._action = step, action
 
-    def stepped(self, step):
+    def stepped(self, step, seconds_left):
         if step == self._step and self._action:
             action, self._action = self._action, None
             action()

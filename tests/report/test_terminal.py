@@ -31,7 +31,7 @@ def show_progress():
         progress.check_started("parity")
         progress.job_finished(job("smoke-2"))
         progress.run_started("copies", None)
-        progress.stepped(7)
+        progress.stepped(7, None)
 
 
 def test_a_failure_is_told_as_soon_as_it_is_known(capsys):

@@ -47,7 +47,7 @@ class Told(Progress):
     def exposed(self):
         self.events.append("exposed")
 
-    def stepped(self, step):
+    def stepped(self, step, seconds_left):
         self.events.append(step)
 
 

@@ -268,5 +268,6 @@ CHECK = Definition(
     claim="every rank starts, makes progress and ends",
     position=10,
     next_runs=next_runs,
+    is_slow=True,
     about_several_ranks=("node_lost",),
 )

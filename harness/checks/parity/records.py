@@ -8,6 +8,9 @@ from harness.instruments.replay import Replay
 class RecordClipping(Recorder):
     listener = "in_rank.clipping:ClippingRecorder"
 
+    # The rounding of a norm matters only where ranks hold shards, so it is otherwise measured only on shards.
+    is_for_shards: bool = False
+
 
 class RecordMicroBatches(Recorder):
     listener = "in_rank.micro_batches:MicroBatchRecorder"

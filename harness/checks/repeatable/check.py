@@ -265,6 +265,7 @@ CHECK = Definition(
     claim="a second run gives the same parameters",
     position=70,
     next_runs=lambda job, options, runs: [second_spec(job, runs)],
+    is_slow=True,
     default_for=("script", "built_in"),
     also_judges=("short epochs",),
     amounts=("steps",),

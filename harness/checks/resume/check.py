@@ -130,5 +130,6 @@ CHECK = Definition(
     records(RecordSaves()),
     claim="a restart brings back what the script saved",
     position=150,
+    is_slow=True,
     default_for=("script",),
 )

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from harness.probes import memory, peers
 from harness.probes.collectives import calls
 from harness.probes.collectives.exchange import Case, Exchange, Group
+from harness.rank import allocator
 from harness.rank.context import Context
 
 _SECONDS_BETWEEN_REPORTS = 0.25
@@ -18,7 +19,7 @@ _SECONDS_LATE = 0.03
 
 def probe(context: Context, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     memory.require_room(context, options["largest_buffer"], options["copies"])
-    memory.release_freed_tensors()
+    allocator.release_freed_tensors()
     cases = [Case(**case) for case in options["cases"]]
     groups = {name: _join(context, name) for name in dict.fromkeys(case.groups for case in cases)}
     yield {"kind": "torch", "version": str(torch.__version__)}

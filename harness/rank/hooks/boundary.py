@@ -1,6 +1,7 @@
 """The one boundary between the script and the harness's own work inside a rank."""
 
 import functools
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -36,11 +37,16 @@ class Boundary:
             if synchronize:
                 self.synchronize()
             self.inside, self._entered_at, self._queued_at_entry = True, time.perf_counter(), self.seconds_queued()
+            # The many short-lived objects would otherwise set off collections, each of which walks the whole model.
+            collects = gc.isenabled()
+            gc.disable()
             try:
                 return function(*args, **kwargs)
             except Exception as error:
                 self._sender.give_up_on_error(error)
             finally:
+                if collects:
+                    gc.enable()
                 self._seconds, self._queued = self.spent()
                 self.inside = False
 

@@ -16,7 +16,7 @@ from harness.evidence.record import Kind, by_kind
 from harness.evidence.run import Noted
 from harness.evidence.spec import Training
 from harness.evidence.training import Overview, Step
-from harness.rank import flat_shards, names, tensors
+from harness.rank import allocator, flat_shards, names, tensors
 from harness.rank.event_sender import EventSender
 from harness.rank.groups import Groups
 from harness.rank.hooks.boundary import Boundary
@@ -191,6 +191,9 @@ class Observer:
     def _begin_step(self) -> None:
         self.emit("on_step_begin")
         if not self.has_stepped:
+            # Not before the model is built, so that memory which it leaves uninitialized holds what it would otherwise.
+            if not self.program.is_timed:
+                allocator.keep_freed_tensors()
             self._collectives = self.groups.collectives()
             self.send_overview()
 

@@ -21,7 +21,7 @@ class ClippingRecorder(Listener[RecordClipping]):
 
     def install(self) -> None:
         self._norms = WeakIdKeyDictionary()
-        self._rounding = 0.0
+        self._rounding, self._has_shards = 0.0, self.options.is_for_shards
 
     def before_clip(self, parameters: list[Tensor]) -> None:
         new = {str(index): parameter for index, parameter in enumerate(parameters) if parameter not in self._norms}
@@ -30,6 +30,10 @@ class ClippingRecorder(Listener[RecordClipping]):
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Measures how far torch's own float32 norm is off. On the CPU, its error grows with the tensor's size."""
+        optimized = self.observer.new_parameters.values()
+        self._has_shards = self._has_shards or any(tensors.describe(one).sharded for one in optimized)
+        if not self._has_shards:
+            return
         held = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
         parts = [tensors.dense(gradient) for gradient in held if gradient is not None and gradient.numel() >= _LARGE]
         large = [part for part in parts if part.is_cpu and part.dtype == torch.float32 and part.numel() >= _LARGE]

@@ -84,7 +84,10 @@ class UpdateRecorder(Listener[RecordUpdates]):
     def before_step(self, optimizer: Optimizer) -> None:
         observer, record = self.observer, self._record
         held = {id(parameter) for one in observer.optimizers() for parameter in parameters_of(one)}
-        for module in observer.names.modules():
+        # Walking the modules is slow, and finds nothing if the optimizers hold every parameter.
+        for module in (
+            observer.names.modules() if not held.issuperset(map(id, observer.names.parameters().values())) else ()
+        ):
             for _, parameter in flat_shards.own_parameters(module, masters=True):
                 is_unoptimized = module.training and id(parameter) not in held and parameter in observer.names
                 if is_unoptimized and _has_gradient(parameter):
@@ -262,7 +265,7 @@ def _has_gradient(parameter: Tensor) -> bool:
 def _signature(optimizer: Optimizer) -> list[float]:
     """The norms of a few gradients. They are all zero only if every gradient is."""
     held = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
-    gradients = sorted((tensors.local(gradient) for gradient in held if gradient is not None), key=Tensor.numel)
+    gradients = sorted((gradient for gradient in held if gradient is not None), key=Tensor.numel)
     norms = (float(tensors.fast_norm(tensors.dense(gradient))) for gradient in gradients)
     return list(itertools.islice(filter(None, norms), _SAMPLED))
 
