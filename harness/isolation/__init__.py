@@ -33,7 +33,7 @@ def enter(assignment: Assignment, descriptors: Sequence[int], sender: EventSende
     is_filtered = system_call_filter.install(view, descriptors[0], assignment.rank)
     sender.send(Protected(protection=view.protection, filters_connections=is_filtered))
     _guard_python(assignment, sender)
-    SecretFinder(sender).install()
+    SecretFinder(sender, assignment).install()
 
 
 def _guard_python(assignment: Assignment, sender: EventSender | None) -> None:

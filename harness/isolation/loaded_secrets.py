@@ -8,8 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from harness import masking
+from harness.evidence.assignment import Assignment
+from harness.evidence.instruments import UsesScratch
 from harness.evidence.position import is_users
 from harness.evidence.run import FoundSecrets
+from harness.evidence.spec import Training
 from harness.rank.event_sender import EventSender
 from harness.rank.patching import on_audit
 
@@ -21,8 +24,12 @@ _MOST_FILES = 500  # a dataset may be many small JSON files
 
 
 class SecretFinder:
-    def __init__(self, sender: EventSender) -> None:
-        self._sender = sender
+    def __init__(self, sender: EventSender, assignment: Assignment) -> None:
+        self._sender, program = sender, assignment.spec.program
+        instruments = program.instruments.values() if isinstance(program, Training) else ()
+        self._own_folders = {
+            f"{assignment.scratch}/{one.folder}" for one in instruments if isinstance(one, UsesScratch)
+        }
         self._read: set[str] = set()
         self._sent: set[str] = set()
 
@@ -34,6 +41,8 @@ class SecretFinder:
         if not isinstance(args[0], str | os.PathLike) or args[2] & os.O_ACCMODE != os.O_RDONLY:
             return
         path = os.fsdecode(args[0])
+        if os.path.dirname(path) in self._own_folders:
+            return
         with suppress(ValueError):
             path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
         name = os.path.basename(path).lower()
