@@ -7,12 +7,13 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import live, real_sizes, scale, soak, speed
+from benchmarks import live, many_cores, real_sizes, scale, soak, speed
 from benchmarks.measuring import ROOT, Benchmark
 
 BENCHMARKS: dict[str, Benchmark] = (
     speed.BENCHMARKS
     | real_sizes.BENCHMARKS
+    | many_cores.BENCHMARKS
     | scale.BENCHMARKS
     | live.BENCHMARKS
     | {"soak": soak.soak, "healthy_under_load": soak.healthy_under_load}

@@ -11,24 +11,24 @@ from pathlib import Path
 from benchmarks.measuring import PROGRAMS, VARIABLES, Benchmark, Row, alternate, harness, seconds, torchrun
 from harness import wording
 
-_MANY_TENSORS = ["16", "1000", "4096", "0", "20"]
-_LARGE = ["2048", "12", "4096", "0", "20"]
+MANY_TENSORS = ["16", "1000", "4096", "0", "20"]
+LARGE = ["2048", "12", "4096", "0", "20"]
 _FAULT = "; loss.backward()", "; (loss / dist.get_world_size()).backward()"
 
 
 def many_tensors(rounds: int) -> Iterator[Row]:
-    yield from _cost("2,004 tensors", _MANY_TENSORS, rounds)
+    yield from _cost("2,004 tensors", MANY_TENSORS, rounds)
 
 
 def large_model(rounds: int) -> Iterator[Row]:
-    yield from _cost("50M parameters", _LARGE, rounds)
+    yield from _cost("50M parameters", LARGE, rounds)
 
 
 def first_failure(rounds: int) -> Iterator[Row]:
     Path("faulty.py").write_text((PROGRAMS / "sized.py").read_text().replace(*_FAULT))
 
     def until_printed() -> float:
-        started, command = time.perf_counter(), harness("check", "--out", "out", "faulty.py", *_LARGE)
+        started, command = time.perf_counter(), harness("check", "--out", "out", "faulty.py", *LARGE)
         with subprocess.Popen(command, env=VARIABLES, stdout=subprocess.PIPE, text=True) as process:
             if not any("parity fails" in line for line in process.stdout or ()):
                 raise SystemExit(f"{command} did not find the fault")
@@ -37,7 +37,7 @@ def first_failure(rounds: int) -> Iterator[Row]:
             process.communicate()
         return taken
 
-    pair = alternate(until_printed, lambda: seconds(torchrun(2, "faulty.py", *_LARGE)), rounds)
+    pair = alternate(until_printed, lambda: seconds(torchrun(2, "faulty.py", *LARGE)), rounds)
     measured = f"{pair.ratio:.1f} times: {pair.ours:.0f} against {pair.baseline:.0f} s"
     yield Row("A halved loss in 50M parameters, until it is printed", measured, "1 time", pair.ratio <= 1)
 

@@ -31,9 +31,9 @@ _PLAIN = PROGRAMS / "plain_checks.py"
 _CHECKS = ["all_reduce", "replicas"]
 _WORLD_SIZES = [1, 2, 3, 4, 6, 8]
 _SCRIPTS = {
-    "examples/train.py": 1.5,
-    "tests/frameworks/hf_trainer.py": 1.3,
-    "tests/frameworks/lightning_trainer.py": 1.3,
+    "examples/train.py": 1.2,
+    "tests/frameworks/hf_trainer.py": 1.2,
+    "tests/frameworks/lightning_trainer.py": 1.2,
 }
 
 

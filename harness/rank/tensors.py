@@ -29,7 +29,8 @@ _WIDEST = 64
 _CACHED_ELEMENTS = 1 << 16
 _PLAIN_DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
 _NUMPY_FLOATS: dict[torch.dtype, type] = {torch.float32: np.float32, torch.float64: np.float64}
-_Memory = ctypes.c_char * (1 << 48)
+# The address space from 1 on. It is made once, since each `from_address` calls the audit hooks.
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -51,10 +52,11 @@ def plain_memory(tensor: Tensor) -> memoryview | None:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_neg())
         and tensor.is_contiguous()
+        # FSDP frees the memory of a tensor that keeps its shape.
         and tensor.untyped_storage().nbytes() >= (size := tensor.nbytes)
         and (address := tensor.data_ptr())
     ):
-        return memoryview(_Memory.from_address(address))[:size]
+        return _MEMORY[address - 1 : address - 1 + size]
     return None
 
 
@@ -135,7 +137,11 @@ def digests_and_nonfinite(
     tensors: Mapping[str, Tensor], scanned: Mapping[str, Tensor]
 ) -> tuple[dict[str, int], list[str]]:
     """`digests(tensors)` and `nonfinite(scanned)`, for which a tensor in both is read from memory only once."""
-    in_both = ((name, _floats(one)) for name, one in scanned.items() if tensors.get(name) is one)
+    in_both = (
+        (name, _floats(one))
+        for name, one in scanned.items()
+        if tensors.get(name) is one and device_of(one).type == "cpu"
+    )
     with np.errstate(all="ignore"):
         read = {name: _digest_and_squares(values) for name, values in in_both if values is not None}
     others = digests({name: tensor for name, tensor in tensors.items() if name not in read})
@@ -146,7 +152,7 @@ def digests_and_nonfinite(
 def _floats(tensor: Tensor) -> NDArray[Any] | None:
     """Returns the elements of a plain tensor, on which NumPy's calls cost less than torch's. Use them at once."""
     dtype = _NUMPY_FLOATS.get(tensor.dtype)
-    memory = plain_memory(tensor) if dtype is not None and device_of(tensor).type == "cpu" else None
+    memory = plain_memory(tensor) if dtype is not None else None
     return np.frombuffer(memory, dtype) if memory else None
 
 

@@ -38,7 +38,8 @@ def recorders(job: Job, options: LivenessOptions, job_env: JobEnv) -> list[Recor
 
 
 def next_runs(job: Job, options: LivenessOptions, runs: Runs) -> Iterator[RunSpec]:
-    if plan := short_run.plan(job, runs.get(runs.main)):
+    main = runs.get(runs.main)
+    if plan := short_run.plan(job, main) or whole_run.counting(main):
         yield plan.runs(job, runs).main
 
 
