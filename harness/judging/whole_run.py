@@ -64,10 +64,11 @@ def choose(job: Job, runs: Runs) -> WholeRun | None:
 def counted_run(job: Job, runs: Runs) -> tuple[Variant, Run] | None:
     """Returns the run that shows the script's counters. That is the one with short epochs, where there is one."""
     main = runs.get(runs.main)
-    if not (plan := counting(main)):
+    if not is_wanted(main):
         return None
     if short := short_run.choose(job, runs):
         return (short.plan, short.run) if short.run.complete and not short.may_be_harmless else None
+    plan = counting(main)
     run = explain(runs, plan.runs(job, runs).main)
     return (plan, run) if run and run.complete else None
 
@@ -79,13 +80,16 @@ def require_counted(job: Job, runs: Runs) -> None:
         raise unanswered(run, "the script's intervals")
 
 
-def counting(main: Run) -> Variant | None:
-    """Returns a run that is just long enough to show the script's counters, or None if it has none to follow."""
-    if not (main.complete and short_run.is_stopped(main) and (recorders := short_run.counter_recorders(main))):
-        return None
+def is_wanted(main: Run) -> bool:
+    return main.complete and short_run.is_stopped(main) and bool(short_run.counter_recorders(main))
+
+
+def counting(main: Run) -> Variant:
+    """Returns a run of the script as it is, which is just long enough to show its counters."""
     steps = max(
         _STEPS_TO_COUNT * _optimizers(main), 0 if main.ranks[0].overview.loader_length is None else _steps(main)
     )
+    recorders = short_run.counter_recorders(main)
     return Variant(_COUNTERS, "", steps, recorders=recorders, with_main_recorders=False, is_sealed=True)
 
 

@@ -39,8 +39,10 @@ def recorders(job: Job, options: LivenessOptions, job_env: JobEnv) -> list[Recor
 
 def next_runs(job: Job, options: LivenessOptions, runs: Runs) -> Iterator[RunSpec]:
     main = runs.get(runs.main)
-    if plan := short_run.plan(job, main) or whole_run.counting(main):
+    if plan := short_run.plan(job, main):
         yield plan.runs(job, runs).main
+    elif whole_run.is_wanted(main):
+        yield whole_run.counting(main).runs(job, runs).main
 
 
 def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judging:
