@@ -158,6 +158,10 @@ node_number = Private("torch", "_C._functions.MulBackward0._sequence_nr")
 dispatch_mode = Private("torch.utils._python_dispatch", "TorchDispatchMode")
 tensor_version = Private("torch", "Tensor._version")
 
+# Schedules
+closed_form_rate = Private("torch.optim.lr_scheduler", "StepLR._get_closed_form_lr")
+growth_tracker = Private("torch.amp", "GradScaler._growth_tracker", set_in="__init__")  # also a key of its state_dict
+
 # Data loading
 loader_iterator = Private(_LOADER, "_BaseDataLoaderIter")
 reset_iterator = Private(_LOADER, "_BaseDataLoaderIter._reset")

@@ -229,6 +229,16 @@ class Run:
         return TypeAdapter(Run).validate_json(path.read_bytes())
 
     @property
+    def most_steps(self) -> int:
+        """Of any rank."""
+        return max(len(rank.steps) for rank in self.ranks)
+
+    @property
+    def optimizers(self) -> int:
+        """How many optimizers take turns on rank 0, and so how many steps make one update of all the weights."""
+        return len({step.optimizer for step in self.ranks[0].steps}) or 1
+
+    @property
     def complete(self) -> bool:
         return self.outcome == "complete"
 

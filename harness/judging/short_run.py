@@ -57,11 +57,11 @@ def choose(job: Job, runs: Runs) -> ShortRun | None:
             break
         found = ShortRun(longer, longer.get(job, runs))
         if not (longer.shortening and _may_follow_from_shortening(found.run)):
-            is_cut_short = found.run.complete and is_stopped(found.run) and _steps(found.run) < longer.steps
+            is_cut_short = found.run.complete and is_stopped(found.run) and found.run.most_steps < longer.steps
             return replace(crashed, may_be_harmless=True) if is_cut_short else found
         if stretch > job.world_size > 1 and _only_the_ranks_crash(job, runs, crashed, found.run):
             return crashed
-    if not _reached(found.run, "epoch_ends") and _steps(found.run) < _steps(main):
+    if not _reached(found.run, "epoch_ends") and found.run.most_steps < main.most_steps:
         return None  # the main run got past that point, so the shortening is the cause
     return replace(found, may_be_harmless=True)
 
@@ -84,7 +84,7 @@ def plan(job: Job, main: Run, stretch: int = 1, epochs: int = 2) -> Variant | No
     if not loaders or (all(phases.epochs > 1 for phases in seen if phases.training) and not is_uneven):
         return None
     batches_in_step = max(phases.batches for phases in seen) / len(main.ranks[0].steps)
-    optimizers = len({step.optimizer for step in main.ranks[0].steps})
+    optimizers = main.optimizers
     accumulated = max(1, max(step.backward_passes for step in main.ranks[0].steps[-optimizers:]))
     accumulated = accumulated if batches_in_step > 0.75 * accumulated else max(1, round(batches_in_step))
     global_batch = (loaders[0].batch_size or 1) * accumulated * len(data_ranks(main))
@@ -158,10 +158,6 @@ def _only_the_ranks_crash(job: Job, runs: Runs, short: ShortRun, longer: Run) ->
 
 def _reached(run: Run, field: str) -> int:
     return max((int(getattr(rank[Phases], field)) for rank in run.ranks if rank.has(Phases)), default=0)
-
-
-def _steps(run: Run) -> int:
-    return max(len(rank.steps) for rank in run.ranks)
 
 
 def is_stopped(run: Run) -> bool:

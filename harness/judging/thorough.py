@@ -30,7 +30,7 @@ def trials(job: Job, runs: Runs) -> Iterator[Variant | str]:
 
 def _rare_batch(job: Job, runs: Runs, main: Run) -> Variant | str:
     """Returns a run that trains on the first batches whose structure differs between ranks, such as text and images."""
-    optimizers = len({step.optimizer for step in main.ranks[0].steps})
+    optimizers = main.optimizers
     reading = Variant("reading ahead", "", 3 * optimizers, interventions=(ReadAhead(),), with_main_recorders=False)
     read = [record for rank in reading.get(job, runs).ranks for record in rank.all(BatchStructures)]
     if len(read) < 2:

@@ -87,7 +87,7 @@ def is_wanted(main: Run) -> bool:
 def counting(main: Run) -> Variant:
     """Returns a run of the script as it is, which is just long enough to show its counters."""
     steps = max(
-        _STEPS_TO_COUNT * _optimizers(main), 0 if main.ranks[0].overview.loader_length is None else _steps(main)
+        _STEPS_TO_COUNT * main.optimizers, 0 if main.ranks[0].overview.loader_length is None else main.most_steps
     )
     recorders = short_run.counter_recorders(main)
     return Variant(_COUNTERS, "", steps, recorders=recorders, with_main_recorders=False, is_sealed=True)
@@ -114,8 +114,8 @@ def _planned(job: Job, runs: Runs, counted: Variant, run: Run) -> WholeRun | Non
     files = short_run.counter_recorders(main)[0].files
     periodic = list(table.intervals(first_epoch_end=max(needed, 1)))
     ending = list(table.endings(max(needed, 2), last_update))
-    steps = max(base.steps, (last_update + 1) * _optimizers(main))
-    steps += (last_update + _UPDATES_TO_END) * _optimizers(main) if ending else 0
+    steps = max(base.steps, (last_update + 1) * main.optimizers)
+    steps += (last_update + _UPDATES_TO_END) * main.optimizers if ending else 0
     endless, whole = (
         Variant(name, _PREFIX, steps, base.shortening, (SkipAhead(files=files, pretences=pretences),), is_sealed=True)
         for name, pretences in (("intervals", periodic), ("whole run", [*periodic, *ending]))
@@ -144,11 +144,11 @@ def _only_the_ranks_crash(job: Job, runs: Runs, plan: Variant, crashed: Run) -> 
 def _in_real_steps(job: Job, runs: Runs, found: WholeRun, crashed: Run) -> WholeRun | None:
     """Returns a run without skipping that goes past the real step of the crash, if that is affordable."""
     main = runs.get(runs.main)
-    update = min(len(rank.steps) for rank in crashed.ranks) // _optimizers(main)
+    update = min(len(rank.steps) for rank in crashed.ranks) // main.optimizers
     real = found.timetable.moments.get(update)
     if real is None and update > found.timetable.last_update and found.plan.shortening is None:
         real = max(intervals.ends(found.timetable.trends), default=None)
-    if real is None or (steps := (real + 2) * _optimizers(main)) > _MOST_REAL_STEPS + 2:
+    if real is None or (steps := (real + 2) * main.optimizers) > _MOST_REAL_STEPS + 2:
         return None
     plan = Variant("real steps", f"in a run of {steps:,} steps, ", steps, is_sealed=True)
     why = f"skipping ahead broke the script, so it took its first {steps:,} steps instead"
@@ -185,11 +185,3 @@ def _described(trend: Trend) -> str:
 
 def _sites(run: Run) -> set[str]:
     return {site for rank in run.ranks if rank.has(Skipped) for site in rank[Skipped].sites}
-
-
-def _optimizers(run: Run) -> int:
-    return len({step.optimizer for step in run.ranks[0].steps}) or 1
-
-
-def _steps(run: Run) -> int:
-    return max(len(rank.steps) for rank in run.ranks)

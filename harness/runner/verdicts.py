@@ -219,7 +219,7 @@ def _faults_not_injected(outcome: JobOutcome) -> str | None:
     ]
     if not (main and missed):
         return None
-    steps = wording.count(max(len(rank.steps) for rank in main.ranks), "step")
+    steps = wording.count(main.most_steps, "step")
     return f"The {missed[0].kind} fault at step {missed[0].step} was never injected: the run took {steps}."
 
 

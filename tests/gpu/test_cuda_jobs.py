@@ -173,6 +173,7 @@ WITHOUT_DETERMINISTIC_KERNEL = "; torch.zeros(4).put_(torch.tensor([0]), torch.o
         ("model.module.bias.grad += os.getpid() * 1e-7", "unverified"),
         ("torch.use_deterministic_algorithms(False); model.module.bias.grad += os.getpid() * 1e-7", "unverified"),
         (UNORDERED_SUM.replace("os.getpid() * 1e-7", "hash('label') % 1000"), "unverified"),
+        (UNORDERED_SUM + "; model.module.weight.grad.fill_(float('inf'))", "unverified"),
     ],
 )
 def test_the_rounding_of_cuda_kernels_is_told_from_other_differences(check_script, before_step, status):

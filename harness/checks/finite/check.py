@@ -36,7 +36,7 @@ def judge(job: Job, options: FiniteOptions, runs: Runs) -> Judging:
     if finding := _stopped_training(run):
         yield failed([with_nonfinite_operator(job, runs, finding)])
     require_training(get_training_run(runs, runs.main))
-    steps = max(len(rank.steps) for rank in run.ranks)
+    steps = run.most_steps
     tensors = len({name for rank in run.ranks for step in rank.steps for name in step[Gradients].norms})
     skipped = max(rank.overview.skipped_steps for rank in run.ranks)
     return passed(

@@ -1,6 +1,7 @@
 """`liveness`: every rank started, made progress and ended. It looks back on the runs of the other checks."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 
 from pydantic import Field
 
@@ -64,47 +65,88 @@ def judge(job: Job, options: LivenessOptions, runs: Runs) -> Judging:
         if finding := _no_training(run):
             yield failed([finding])
         _require_all_trained(run)
-    stopped = [len(rank.steps) for run in counted for rank in run.ranks if rank.ended and rank.ended.how == "stopped"]
+    of_stopped = (rank.steps for run in counted for rank in run.ranks if rank.ended and rank.ended.how == "stopped")
+    stopped = max(map(len, of_stopped), default=None)
     ranks = wording.count(job.world_size, "rank")
-    headline, more = f"{ranks} ran to the end", [f"No rank crashed or hung in {wording.count(len(counted), 'run')}."]
-    if stopped and job.is_script:
-        headline = f"{ranks} ran until the harness stopped them at step {max(stopped)}"
-        headline = headline if job.world_size > 1 else f"1 rank ran until the harness stopped it at step {max(stopped)}"
+    headline = f"{ranks} ran to the end"
+    if stopped is not None and job.is_script:
+        headline = f"{ranks} ran until the harness stopped {'them' if job.world_size > 1 else 'it'} at step {stopped}"
+    coverage = _Coverage(headline, [f"No rank crashed or hung in {wording.count(len(counted), 'run')}."], counted)
     if job.is_script and (main := next((run for run in counted if run.spec.name == MAIN), None)):
-        if not (short := short_run.choose(job, runs)):
-            more.append(f"The ranks reached {short_run.reached(main)}.")
-            if short_run.plan(job, main):
-                more.append("The script does not start on a short dataset, so the end of an epoch was not checked.")
-        elif short.may_be_harmless:
-            return _crash_of_unknown_cause(main, short)
-        elif short.run.complete:
-            more.append(wording.sentence(f"{short.plan.prefix}the ranks reached {short_run.reached(short.run)}"))
-            counted.append(short.run)
-        else:
-            yield _broken(runs, short.run, short.plan.prefix)
-        if whole := whole_run.choose(job, runs):
-            if whole.run and whole.may_be_harmless:
-                if whole.run.complete:
-                    raise unanswered(whole.run, "what the script does at its intervals")
-                return _crash_after_skipping(whole.run, whole.plan.prefix)
-            if whole.run and not whole.run.complete:
-                yield _broken(runs, whole.run, whole.plan.prefix)
-            elif whole.run and not short_run.is_stopped(whole.run):
-                headline = f"{ranks} skipped ahead, and reached the script's end"
-            counted += filter(None, [whole.run])
-            more += whole_run.coverage(whole)
-        elif stopped and not (short and not short_run.is_stopped(short.run)):
-            whole_run.require_counted(job, runs)
-            more.append(f"What the script does after step {max(stopped)} was not checked. Raise --steps to see more.")
-        for trial in thorough.trials(job, runs):
-            if isinstance(trial, str):
-                more.append(trial)
-            elif (run := trial.get(job, runs)).complete:
-                more.append(wording.sentence(f"{trial.prefix}no rank crashed or hung"))
-            else:
-                yield _broken(runs, run, trial.prefix)
+        for later_runs in (_short_epochs(job, runs, main, coverage), _whole_run(job, runs, stopped, coverage)):
+            if undecided := (yield from later_runs):
+                return undecided
+        yield from _thorough_trials(job, runs, coverage)
     _require_no_failure_in_parallel(runs)
-    return passed(headline, *more, metrics={"runs": len(counted)}, findings=_dead_threads(counted))
+    return passed(
+        coverage.headline,
+        *coverage.sentences,
+        metrics={"runs": len(coverage.runs)},
+        findings=_dead_threads(coverage.runs),
+    )
+
+
+@dataclass
+class _Coverage:
+    """What a pass will say was reached, and in which runs."""
+
+    headline: str
+    sentences: list[str]
+    runs: list[Run]
+
+
+# It yields failures, and returns a judgement if a crash leaves the check undecided.
+_LaterRun = Generator[Judgement, None, Judgement | None]
+
+
+def _short_epochs(job: Job, runs: Runs, main: Run, coverage: _Coverage) -> _LaterRun:
+    if not (short := short_run.choose(job, runs)):
+        coverage.sentences.append(f"The ranks reached {short_run.reached(main)}.")
+        if short_run.plan(job, main):
+            coverage.sentences.append(
+                "The script does not start on a short dataset, so the end of an epoch was not checked."
+            )
+    elif short.may_be_harmless:
+        return _crash_of_unknown_cause(main, short)
+    elif short.run.complete:
+        coverage.sentences.append(
+            wording.sentence(f"{short.plan.prefix}the ranks reached {short_run.reached(short.run)}")
+        )
+        coverage.runs.append(short.run)
+    else:
+        yield _broken(runs, short.run, short.plan.prefix)
+    return None
+
+
+def _whole_run(job: Job, runs: Runs, stopped_at: int | None, coverage: _Coverage) -> _LaterRun:
+    if not (whole := whole_run.choose(job, runs)):
+        short = short_run.choose(job, runs)
+        if stopped_at is not None and not (short and not short_run.is_stopped(short.run)):
+            whole_run.require_counted(job, runs)
+            unseen = f"What the script does after step {stopped_at} was not checked. Raise --steps to see more."
+            coverage.sentences.append(unseen)
+        return None
+    if whole.run and whole.may_be_harmless:
+        if whole.run.complete:
+            raise unanswered(whole.run, "what the script does at its intervals")
+        return _crash_after_skipping(whole.run, whole.plan.prefix)
+    if whole.run and not whole.run.complete:
+        yield _broken(runs, whole.run, whole.plan.prefix)
+    elif whole.run and not short_run.is_stopped(whole.run):
+        coverage.headline = f"{wording.count(job.world_size, 'rank')} skipped ahead, and reached the script's end"
+    coverage.runs += filter(None, [whole.run])
+    coverage.sentences += whole_run.coverage(whole)
+    return None
+
+
+def _thorough_trials(job: Job, runs: Runs, coverage: _Coverage) -> Iterator[Judgement]:
+    for trial in thorough.trials(job, runs):
+        if isinstance(trial, str):
+            coverage.sentences.append(trial)
+        elif (run := trial.get(job, runs)).complete:
+            coverage.sentences.append(wording.sentence(f"{trial.prefix}no rank crashed or hung"))
+        else:
+            yield _broken(runs, run, trial.prefix)
 
 
 def _broken(runs: Runs, run: Run, prefix: str = "") -> Judgement:
@@ -141,7 +183,7 @@ def _require_all_trained(run: Run) -> None:
 
     Had the others gone on past the step limit, it might have been released later, or never.
     """
-    most = max(len(rank.steps) for rank in run.ranks)
+    most = run.most_steps
     for rank in run.ranks:
         if not rank.gone and 2 * len(rank.steps) < most - 2 and not (rank.steps and rank[Layout].ddp_join):
             message = (

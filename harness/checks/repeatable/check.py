@@ -42,7 +42,7 @@ def judge(job: Job, options: RepeatableOptions, runs: Runs) -> Judgement:
     require_training(first)
     if not second.complete:
         raise unanswered(second, "whether the first one repeats")
-    steps = max(len(rank.steps) for rank in first.ranks)
+    steps = first.most_steps
     last = first.ranks[0].steps[-1]
     warned = _nondeterministic_ops(first)
     return passed(
@@ -83,7 +83,7 @@ def _with_deterministic_kernels(job: Job, runs: Runs, difference: str, change: f
         return unverified(
             "determinism_off", message, "Look for a race between streams, or a GPU that errs now and then."
         )
-    steps = max(len(rank.steps) for rank in first.ranks)
+    steps = first.most_steps
     return passed(
         f"with deterministic kernels, two runs were identical for {wording.count(steps, 'step')}",
         "As the script is written, its runs differ, by no more than the rounding of CUDA's kernels can explain.",

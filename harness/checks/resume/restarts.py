@@ -128,7 +128,7 @@ def find_saves(job: Job, runs: Runs) -> Restarter | None:
     for variant, run in _runs_with_saves(job, runs):
         saves = [one for one in saves_of(run) if 0 < one.step < len(run.ranks[0].steps)]
         full = [one for one in saves if "optimizer" in one.has]
-        optimizers = len({step.optimizer for step in run.ranks[0].steps})
+        optimizers = run.optimizers
         restarter = Restarter(job, runs, variant, sorted({one.step for one in full or saves}), optimizers)
         if full and (len(restarter.saves) > 1 or not job.thorough):
             return restarter

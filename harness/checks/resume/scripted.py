@@ -15,6 +15,7 @@ from harness.instruments.layout import Layout
 from harness.instruments.samples import RecordSamples
 from harness.judging.base import Judgement, Judging, Runs, failed, passed, require_complete, unverified
 from harness.judging.reruns import Divergence, first_divergence
+from harness.judging.short_run import is_stopped
 from harness.judging.training import get_training_run, require_training, training_program
 from harness.results.verdict import Finding
 from harness.scenario.job import Job, Script
@@ -71,7 +72,7 @@ def judge(job: Job, options: ResumeOptions, runs: Runs) -> Judging:
 
 def _ended_by_itself(run: Run, steps: int) -> Run:
     require_training(run)
-    if any(rank.ended and rank.ended.how == "stopped" for rank in run.ranks):
+    if is_stopped(run):
         raise _does_not_stop(steps)
     return run
 

@@ -138,7 +138,7 @@ def _in_total(run: Run, by_rank: list[Metrics], step_seconds: list[float]) -> Me
     def each(name: str) -> list[float]:
         return [own[name] for own in by_rank if name in own]
 
-    total = {"steps": max(len(rank.steps) for rank in run.ranks), "steps_per_sec": min(each("steps_per_sec"))}
+    total = {"steps": run.most_steps, "steps_per_sec": min(each("steps_per_sec"))}
     if each("samples_per_sec"):
         shares = data_ranks(run)
         total["samples"] = sum(step[Samples].count for rank in shares for step in rank.steps)
@@ -191,7 +191,7 @@ def _flops_per_sample(job: Job, runs: Runs, main: Run) -> float | None:
     workload = job.workload
     if isinstance(workload, BuiltIn):  # the whole batch may not fit on one device
         workload = replace(workload, global_batch=workload.global_batch // job.data_parallel_size)
-    optimizers = len({step.optimizer for step in main.ranks[0].steps})
+    optimizers = main.optimizers
     program = training_program(job, runs.job_env, workload, world_size=1, steps=optimizers).with_instruments(
         RecordFlops(), RecordSamples()
     )

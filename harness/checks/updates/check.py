@@ -58,7 +58,7 @@ def judge(job: Job, options: UpdatesOptions, runs: Runs) -> Judging:
         except Unverified as error:
             return nothing_to_judge(job, error.reason, error.message, error.hint)
     findings += around_steps.schedule_ends_early(job, runs, run)
-    steps = max(len(rank.steps) for rank in run.ranks)
+    steps = run.most_steps
     passes = wording.count(sum(step.backward_passes for step in run.ranks[0].steps), "backward pass", "backward passes")
     message = f"the gradients of {passes} were applied"
     return concluded(

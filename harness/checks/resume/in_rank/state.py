@@ -35,6 +35,8 @@ class BucketOrderKeeper(Listener[KeepBucketOrder]):
 
 
 class StateRecorder(Listener[RecordState]):
+    needs = (torch_compat.growth_tracker,)
+
     def install(self) -> None:
         self._loss_scale: float | None = None
         self._steps_at_scale = 0
@@ -71,7 +73,7 @@ class StateRecorder(Listener[RecordState]):
 
     def _scaled_step(self, step: Function, scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> Any:
         self._loss_scale = self._loss_scale or scaler.get_scale()
-        self._steps_at_scale = self.observer.boundary.own(scaler.state_dict)().get("_growth_tracker", 0)
+        self._steps_at_scale = self.observer.boundary.own(scaler.state_dict)().get(torch_compat.growth_tracker.name, 0)
         return step(scaler, *args, **kwargs)
 
     def _build_scheduler(self, init: Function, scheduler: object, /, *args: Any, **kwargs: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
+from harness import torch_compat
 from harness.checks.updates.records import RecordSchedule, Schedule
 from harness.evidence.record import Kind
 from harness.rank.callers import users_location
@@ -22,6 +23,8 @@ _USED_UP = 1e-3  # of the highest learning rate
 
 
 class ScheduleRecorder(Listener[RecordSchedule]):
+    needs = (torch_compat.closed_form_rate,)
+
     def install(self) -> None:
         self._built: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         self._positions: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
@@ -65,7 +68,7 @@ def _end_of(scheduler: Any) -> tuple[int, bool] | None:
 def _formula(scheduler: Any) -> Callable[[int], float]:
     """Raises AttributeError for a scheduler whose rate follows only from the one before."""
     probe = copy.copy(scheduler)
-    compute = probe.get_lr if type(probe) is lr_scheduler.LambdaLR else probe._get_closed_form_lr
+    compute = probe.get_lr if type(probe) is lr_scheduler.LambdaLR else torch_compat.closed_form_rate.of(probe)
 
     def rate(step: int) -> float:
         probe.last_epoch = step
