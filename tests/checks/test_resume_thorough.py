@@ -36,6 +36,7 @@ while step < 6:
     optimizer.step()
     optimizer.zero_grad()
     scheduler.step()
+    {more}
     step += 1
     if step in {saves}:
         state = dict(step=step, net=net.state_dict(), optimizer=optimizer.state_dict())
@@ -48,8 +49,16 @@ DEFAULTS = {
     "path": "'last.pt'",
     "forgets": "",
     "load": "",
+    "more": "",
     "saves": "[2]",
     "save": "rank or write(state, 'last.pt')",
+}
+SECOND_MODEL = {
+    "net": f"{DEFAULTS['net']}; head = nn.parallel.DistributedDataParallel(nn.Linear(6, 2)); "
+    "other = torch.optim.Adam(head.parameters())",
+    "more": "other.zero_grad(); head(rows[start : start + 12][rank::world]).square().mean().backward(); other.step()",
+    "save": "rank or write(state | {'head': head.state_dict(), 'other': other.state_dict()}, 'last.pt')",
+    "load": "head.load_state_dict(state['head']); other.load_state_dict(state['other'])",
 }
 
 
@@ -62,8 +71,9 @@ def restart(run):
     return check
 
 
-def test_a_correct_script_keeps_everything(restart):
-    said = restart(saves="[2, 4]").passed("resume")
+@pytest.mark.parametrize("parts", [{}, SECOND_MODEL])
+def test_a_correct_script_keeps_everything(restart, parts):
+    said = restart(saves="[2, 4]", **parts).passed("resume")
     assert "kept the weights, the optimizer's state, the learning rate and the position in the data" in said
     assert "came up from a whole checkpoint" in said
 
@@ -75,6 +85,7 @@ def test_a_correct_script_keeps_everything(restart):
         ({"forgets": "optimizer"}, "loses the optimizer's state"),
         ({"forgets": "scheduler", "load": "optimizer.param_groups[0]['lr'] = scheduler.get_last_lr()[0]"}, "schedule"),
         ({"load": "rows = rows if world == 2 else rows[240:]"}, "skips the samples"),
+        (SECOND_MODEL | {"load": SECOND_MODEL["load"] + "; world == 2 or other.state.clear()"}, "optimizer's state"),
     ],
 )
 def test_state_that_is_lost_only_on_fewer_ranks(restart, parts, loss):
@@ -99,7 +110,36 @@ def test_tensors_of_other_names_are_compared_in_sum(restart, forgets):
     [
         (
             {"save": "rank or (step > 2 and os.remove('last.pt')) or write(state, 'last.pt')"},
+            "no checkpoint is left",
+        ),
+        (
+            {"save": "rank or (step > 2 and os.rename('last.pt', 'old.pt')) or write(state, 'last.pt')"},
             "reads no checkpoint",
+        ),
+        (
+            {
+                "save": "rank or write(step, 'step.pt') or write(state, 'last.pt')",
+                "load": "step = torch.load('step.pt')",
+            },
+            "not with the position in the data",
+        ),
+        (
+            {
+                "net": f"{DEFAULTS['net']}; average = __import__('copy').deepcopy(net)",
+                "more": "[old.data.lerp_(new.data, 0.1) for old, new in zip(average.parameters(), net.parameters())]",
+                "save": "rank or write(average.state_dict(), 'average.pt') or write(state, 'last.pt')",
+                "load": "average.load_state_dict(torch.load('average.pt'))",
+            },
+            "not with the averaged weights",
+        ),
+        (
+            SECOND_MODEL
+            | {
+                "save": "rank or write(other.state_dict(), 'other.pt') "
+                "or write(state | {'head': head.state_dict()}, 'last.pt')",
+                "load": "head.load_state_dict(state['head']); other.load_state_dict(torch.load('other.pt'))",
+            },
+            "not with the optimizer's state",
         ),
         (
             {
@@ -121,6 +161,11 @@ def test_tensors_of_other_names_are_compared_in_sum(restart, forgets):
 def test_what_a_kill_during_a_save_leaves(restart, parts, problem):
     finding = restart(**parts | {"saves": "[2, 4]"}).finding("resume")
     assert finding.code == "torn_checkpoint" and problem in finding.message
+
+
+def test_state_that_is_always_a_step_behind_is_not_torn(restart):
+    ran = restart(saves="[2, 3]", load="step -= 1")
+    assert "came up from a whole checkpoint" in ran.passed("resume")
 
 
 def test_says_so_if_no_save_could_be_killed(restart):

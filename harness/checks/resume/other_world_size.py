@@ -8,7 +8,7 @@ from harness import wording
 from harness.checks.resume.comparison import Comparison
 from harness.checks.resume.losses import LOSSES
 from harness.checks.resume.records import State
-from harness.checks.resume.restarts import Restarter, loads_of, real_steps
+from harness.checks.resume.restarts import Restarter, first_of_each_optimizer, loads_of, real_steps
 from harness.errors import Unverified
 from harness.evidence.run import Run
 from harness.evidence.training import Step
@@ -68,8 +68,8 @@ def restart_on_fewer_ranks(restarter: Restarter, usual: Comparison) -> Iterator[
 
 def _compare_tensors(went_on: Run, restarted: Run, cut: int) -> dict[str, _Outcome]:
     """Tensors are paired by name and size. The others, such as the layers of a pipeline, are added up on each side."""
-    before = _sums_of_squares(went_on, [rank.steps[cut] for rank in went_on.ranks])
-    after = _sums_of_squares(restarted, [real_steps(rank)[0] for rank in restarted.ranks])
+    before = _sums_of_squares(went_on, [rank.steps[cut:] for rank in went_on.ranks])
+    after = _sums_of_squares(restarted, [real_steps(rank) for rank in restarted.ranks])
     pairs = [(before.pop(key), after.pop(key)) for key in before.keys() & after.keys()]
     are_all_paired = bool(pairs) and not (before or after)
 
@@ -83,15 +83,17 @@ def _compare_tensors(went_on: Run, restarted: Run, cut: int) -> dict[str, _Outco
     return {kind: compare(index, LOSSES[kind][0]) for index, kind in enumerate(["weights", "optimizer_state"])}
 
 
-def _sums_of_squares(run: Run, steps: Sequence[Step]) -> _Sums:
+def _sums_of_squares(run: Run, steps: Sequence[Sequence[Step]]) -> _Sums:
     """Returns those of each whole tensor and of its optimizer's state. Of replicas, one may hold all the state."""
     of_shards: dict[tuple[object, ...], dict[object, tuple[float, float]]] = defaultdict(dict)
-    for rank, step in zip(run.ranks, steps, strict=True):
-        infos = tensors_of(rank)
-        for name, sums in step[State].squares.items():
+    for rank, own in zip(run.ranks, steps, strict=True):
+        infos, states = tensors_of(rank), [step[State] for step in first_of_each_optimizer(own).values()]
+        # If two optimizers hold a tensor, the earlier one saw it as it was saved.
+        for name, state in {name: one for one in reversed(states) for name in one.squares}.items():
+            sums = state.squares[name]
             if info := infos.get(name):
                 # A shard that does not know its place does not know the whole size either. Equal bits mean a replica.
-                size, shard = (None, step[State].weights[name]) if info.opaque else (math.prod(info.shape), info.shard)
+                size, shard = (None, state.weights[name]) if info.opaque else (math.prod(info.shape), info.shard)
                 shards = of_shards[name, size]
                 shards[shard] = max(sums, shards.get(shard, sums))
     return {key: [sum(part) for part in zip(*shards.values(), strict=True)] for key, shards in of_shards.items()}
@@ -99,13 +101,15 @@ def _sums_of_squares(run: Run, steps: Sequence[Step]) -> _Sums:
 
 def _compare_schedule(went_on: Run, restarted: Run, cut: int) -> _Outcome:
     """A script may scale its learning rate with the world size, or with the root of it."""
-    first, again = went_on.ranks[0].steps[cut], real_steps(restarted.ranks[0])[0]
+    before, after = map(first_of_each_optimizer, (went_on.ranks[0].steps[cut:], real_steps(restarted.ranks[0])))
     share = len(restarted.ranks) / len(went_on.ranks)
-    rates = list(zip(first.learning_rates, again.learning_rates, strict=False))
+    pairs = [(before[number], after[number]) for number in before if number in after]
+    rates = [pair for one, other in pairs for pair in zip(one.learning_rates, other.learning_rates, strict=False)]
     scaled = (all(math.isclose(new, old * share**power, rel_tol=1e-6) for old, new in rates) for power in (0, 0.5, 1))
     if rates and any(scaled):
         return True
-    return "goes back in the schedule" if again[State].scheduler_steps < first[State].scheduler_steps else None
+    goes_back = any(other[State].scheduler_steps < one[State].scheduler_steps for one, other in pairs)
+    return "goes back in the schedule" if goes_back else None
 
 
 def _compare_position(restarter: Restarter, went_on: Run, restarted: Run, cut: int) -> _Outcome:

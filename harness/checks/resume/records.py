@@ -36,6 +36,7 @@ class LastState(Kind):
     """As it was when the run ended."""
 
     weights: dict[str, int]
+    untrained: list[int]
     optimizers: list[dict[int, int]]
 
 

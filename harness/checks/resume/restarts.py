@@ -16,6 +16,7 @@ from harness.checks.resume.records import (
     Save,
     SavedFile,
     Saves,
+    State,
     WatchLoading,
 )
 from harness.evidence.instruments import Instrument
@@ -179,3 +180,11 @@ def loads_of(run: Run) -> list[Loaded]:
 def real_steps(rank: RankEvidence) -> list[Step]:
     """Leaves out the empty step with which torch prepares an optimizer to load its state."""
     return rank.steps[next((index for index, step in enumerate(rank.steps) if step.backward_passes), 0) :]
+
+
+def first_of_each_optimizer(steps: Sequence[Step]) -> dict[int, Step]:
+    """Returns them in the order in which they were taken. Each shows the state of its own optimizer only."""
+    found: dict[int, Step] = {}
+    for step in steps:
+        found.setdefault(step[State].optimizer_number, step)
+    return found

@@ -45,12 +45,9 @@ class StateRecorder(Listener[RecordState]):
         _SCHEDULERS.wrap(self._build_scheduler)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        names = self.observer.names
         self._record = State(
             weights=self._weights(),
-            untrained=sorted(
-                tensors.digests({str(i): one for i, one in enumerate(names.untrained_parameters())}).values()
-            ),
+            untrained=self._untrained(),
             optimizer=_digests(optimizer),
             loss_scale=self._loss_scale,
             scheduler_steps=sum(max(0, int(one.last_epoch)) for built in self._schedulers if (one := built())),
@@ -65,11 +62,19 @@ class StateRecorder(Listener[RecordState]):
 
     def run_records(self, is_end: bool) -> Iterator[Kind]:
         if is_end:
-            yield LastState(weights=self._weights(), optimizers=list(map(_digests, self.observer.optimizers())))
+            yield LastState(
+                weights=self._weights(),
+                untrained=self._untrained(),
+                optimizers=list(map(_digests, self.observer.optimizers())),
+            )
 
     def _weights(self) -> dict[str, int]:
         """These digests are the same on every device, so they can be found among those of a checkpoint."""
         return {name: tensors.digest(one) for name, one in self.observer.names.parameters().items()}
+
+    def _untrained(self) -> list[int]:
+        held = enumerate(self.observer.names.untrained_parameters())
+        return sorted(tensors.digests({str(index): one for index, one in held}).values())
 
     def _scaled_step(self, step: Function, scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> Any:
         self._loss_scale = self._loss_scale or scaler.get_scale()
