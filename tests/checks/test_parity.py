@@ -463,3 +463,8 @@ def test_checksums_decide_while_the_bits_agree(train, monkeypatch, scale, status
     loss = f"loss = F.cross_entropy(model(x), y); loss.register_hook(lambda one, by={scale}: one * by)"
     ran = train(["parity"], **WIDE | {"loss": loss, "end": "print('done')", "setup": "print('began')"})
     assert (ran.job.check("parity").status, "run 'recording'" in ran.log(0)) == (status, records_again), str(ran)
+
+
+def test_a_lone_gradient_whose_strides_are_ambiguous_is_averaged(train):
+    net = "net = nn.Conv2d(6, 3, 1).to(memory_format=torch.channels_last); net.bias.requires_grad_(False)"
+    train(["parity"], net=net, loss="loss = F.cross_entropy(model(x[..., None, None]).flatten(1), y)").passed("parity")

@@ -75,7 +75,8 @@ class Copies:
                 parameter.grad = mean.to(part).to_sparse(gradient.sparse_dim())
             else:
                 parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient
-                tensors.local(parameter.grad).copy_(mean)
+                if (target := tensors.local(parameter.grad)).data_ptr() != mean.data_ptr():
+                    target.copy_(mean)
 
     def _gather(self, own: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(own) for _ in range(self._size)]
