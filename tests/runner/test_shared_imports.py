@@ -150,3 +150,20 @@ def test_functions_that_a_package_imported_by_name_are_still_watched(with_packag
     ran = with_package("from torch import save", checks=["files"], end="package.save(net.state_dict(), 'model.pt')")
     assert ran.was_shared
     assert "model.pt" in ran.job.check("files").findings[0].message
+
+
+def test_each_rank_gets_its_own_temporary_folder_of_a_known_package(with_package):
+    setup = "import wandb; package.VALUE = wandb.Artifact._TMP_DIR.name; assert os.path.isdir(package.VALUE); " + SHOW
+    ran = with_package("import wandb", setup=setup)
+    assert ran.passed("replicas") and ran.was_shared and len(set(ran.values)) == 2
+
+
+def test_what_a_known_package_draws_advances_a_generator_that_the_harness_seeded(run, monkeypatch):
+    def draws(choice):
+        monkeypatch.setenv("HARNESS_SHARE_IMPORTS", choice)
+        scenario = {"workload": {"script": "train.py", "preseed": True}, "checks": ["replicas"]}
+        ran = run(scenario, files={"train.py": "import rich.style\n" + script(setup="print('drew', random.random())")})
+        assert "each rank runs" not in ran.log(0)
+        return re.findall(r"drew \S+", ran.log(0))[0]
+
+    assert draws("on") == draws("off")

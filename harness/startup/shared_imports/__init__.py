@@ -1,6 +1,7 @@
 """Runs a script's first imports once, in a fork server, and lets each rank confirm that they hold for it too."""
 
 import os
+import random
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
@@ -10,7 +11,6 @@ from typing import NoReturn
 
 from harness.evidence.assignment import Assignment, ImportPlan
 from harness.evidence.run import Ended
-from harness.evidence.spec import Training
 from harness.instruments.cuda_on_cpu import CudaOnCpu
 from harness.instruments.shared_gpus import ShareGpus
 from harness.rank import aliases
@@ -46,6 +46,8 @@ def adopt(assignment: Assignment, sender: EventSender) -> None:
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     for generator in trace.unseeded_generators:
         generator.seed()
+    for _ in range(trace.words_drawn):  # if the harness has seeded the generator, the imports would have advanced it
+        random.getrandbits(32)
     known_packages.refresh()
     os.write(2, Path(trace.output).read_bytes())
 
@@ -72,9 +74,6 @@ def _differences(assignment: Assignment, trace: ImportTrace) -> Iterator[tuple[i
                 yield trace.modules_sought[name], f"would find the module {name} in {folder}"
     if trace.asked_about_cuda is not None and (assignment.spec.has(CudaOnCpu) or assignment.spec.has(ShareGpus)):
         yield trace.asked_about_cuda, "asks about CUDA"
-    program = assignment.spec.program
-    if trace.drew_from_random is not None and isinstance(program, Training) and program.preseed:
-        yield trace.drew_from_random, "draws random numbers, which the harness has seeded"
 
 
 def _entries(folder: str) -> list[str]:

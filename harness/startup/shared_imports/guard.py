@@ -27,7 +27,7 @@ from harness.isolation.redirects import WRITING_FLAGS
 from harness.rank import aliases
 from harness.rank.patching import Function, Patch, on_audit
 from harness.sandbox.folders import lies_in
-from harness.startup.shared_imports import callers
+from harness.startup.shared_imports import callers, known_packages
 from harness.torch_compat import Private
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -77,7 +77,7 @@ class ImportTrace:
     modules_sought: dict[str, int] = field(default_factory=dict)
     files_read: set[str] = field(default_factory=set)
     asked_about_cuda: int | None = None
-    drew_from_random: int | None = None
+    words_drawn: int = 0  # from Python's global generator, by known packages
     unseeded_generators: list[random.Random] = field(default_factory=list)
 
 
@@ -103,6 +103,8 @@ class ImportGuard:
             python_generator = random.getstate()
             self._execute(statement)
             self._note_draws_since(python_generator)
+            for folder in known_packages.temporary_folders():
+                folder.cleanup()
             for what, state in _process_state().items():
                 if state != before[what]:
                     self._refuse(what)
@@ -245,12 +247,11 @@ class ImportGuard:
         replica.setstate(earlier)
         for _ in range(_MOST_DRAWS):
             replica.getrandbits(32)
+            self.trace.words_drawn += 1
             if replica.getstate() == state:
                 break
         else:
             self._refuse("seeds Python's global generator")
-        if self.trace.drew_from_random is None:
-            self.trace.drew_from_random = self._statement
 
     def _note_autocast(
         self,
@@ -302,7 +303,9 @@ class ImportGuard:
         if os.path.isabs(code.co_filename) and not _is_installed(code.co_filename):
             self._refuse(f"runs {code.co_filename}, which is not part of an installed package")
         # The methods of datetime are compiled, and cannot be replaced.
-        if is_library(code.co_filename) and "datetime" in code.co_names and {"now", "utcnow"} & set(code.co_names):
+        module = code.co_filename.rpartition("-packages/")[2].removesuffix(".py").replace(os.sep, ".")
+        may_read = "datetime" in code.co_names and {"now", "utcnow"} & set(code.co_names)
+        if may_read and is_library(code.co_filename) and not known_packages.keeps_only_own_ids(module):
             self._refuse("reads the clock")
 
 

@@ -2,8 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 
@@ -35,16 +38,27 @@ _REFRESHERS: dict[str, Callable[[Any], None]] = {
     "rich": _set_import_folder,
     "transformers.utils.auto_docstring": _set_source_folder,
 }
-_KEEPING_NOTHING = {"fsspec.config"}  # it copies the environment, and picks out its own variables
+# These go through the environment, and pick out variables that are the same in all ranks.
+_KEEPING_NOTHING = {"diffusers.utils.import_utils", "fsspec.config", "numba.core.config"}
 # These read the clock, the process id or random numbers on import, for nothing that training could depend on.
 _KEEPING_OWN_IDS = (
     *("filelock.", "fsspec.", "psutil."),  # the process id, by which they notice a fork
     "dateutil.parser.",  # the century
+    "diffusers.utils.hub_utils.",  # a session id for its requests
+    "joblib._multiprocessing_helpers.",  # the name of a semaphore that it tries out
     "multiprocess.process.",  # the key of its own connections
+    "numpy.f2py.rules.",  # the date in code that it generates; SciPy imports it
     "opentelemetry.context.",  # the names of its own keys
     "rich.style.",  # ids for links in a terminal
+    "scipy.stats._distribution_infrastructure.",  # the examples in its docstrings
     "transformers.utils.hub.",  # a session id for its requests
+    "wandb.sdk.",  # the process whose load it would chart, and the names of its temporary folders
 )
+# Each process must have its own, since it removes them when it ends.
+_TEMPORARY_FOLDERS = {
+    "wandb.sdk.data_types._private": "MEDIA_TMP",
+    "wandb.sdk.artifacts.artifact": "Artifact._TMP_DIR",
+}
 
 
 def is_known(module: str) -> bool:
@@ -59,3 +73,13 @@ def refresh() -> None:
     for name, refresher in _REFRESHERS.items():
         if name in sys.modules:
             refresher(sys.modules[name])
+    for folder in temporary_folders():
+        TemporaryDirectory.__init__(folder)
+
+
+def temporary_folders() -> Iterator["TemporaryDirectory[str]"]:
+    """A fork server removes these, and `refresh` makes them anew."""
+    for name, path in _TEMPORARY_FOLDERS.items():
+        with suppress(KeyError, AttributeError):
+            if isinstance(folder := attrgetter(path)(sys.modules[name]), TemporaryDirectory):
+                yield folder
