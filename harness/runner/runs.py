@@ -50,7 +50,9 @@ class JobRuns:
         self._job = job
         self._node_group, self._logs, self._progress = node_group, logs, progress
         self._told_exposure = False
-        self._time_left = TimeLeft(job.workload.steps * (1 + sum(bool(CHECKS[name].next_runs) for name in job.checks)))
+        self._time_left = TimeLeft(
+            [job.workload.steps] * (1 + sum(bool(CHECKS[name].next_runs) for name in job.checks))
+        )
         self._short_plan: Variant | None = None
         self._known: dict[str, Run] = {}
         self._parallel = ParallelRuns(node_group, job_env)
@@ -102,9 +104,9 @@ class JobRuns:
             return
         specs = self._next_runs(self.checks_ahead, self._job, self)
         self._short_plan = short_run.plan(self._job, main)
-        steps = sum(spec.program.steps for spec in specs if isinstance(spec.program, Training))
-        steps += self._short_plan.steps * (len(specs) - 1) if self._short_plan else 0
-        self._time_left.expect(steps + _STEPS_TO_SKIP_AHEAD * (self._job.is_script and short_run.is_stopped(main)))
+        steps = [spec.program.steps for spec in specs if isinstance(spec.program, Training)]
+        steps += [self._short_plan.steps] * (len(specs) - 1) if self._short_plan else []
+        self._time_left.expect(steps + [_STEPS_TO_SKIP_AHEAD] * whole_run.is_wanted(main))
         self._start_early(specs, main)
 
     def _after_short_epochs(self, plan: Variant, run: Run) -> None:
@@ -132,6 +134,7 @@ class JobRuns:
             self._parallel.start(specs, at_once)
 
     def _attempt(self, start: Start, spec: RunSpec) -> Attempt:
+        self._time_left.run_started()
         self._progress.run_started(spec.name, self._time_left.seconds())
         try:
             if early := self._parallel.take(spec):

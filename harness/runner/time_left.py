@@ -1,28 +1,44 @@
-"""Estimates how long a job will still take, from the steps that it expects and the pace of those so far."""
+"""Estimates how long a job will still take, from the runs that it expects and the pace of those so far."""
 
 import time
+from collections.abc import Sequence
+from statistics import median
 
 
 class TimeLeft:
-    def __init__(self, expected_steps: int) -> None:
-        self._expected = expected_steps
-        self._in_earlier_runs = self._in_this_run = 0
-        self._first_step_at: float | None = None  # the imports come before it, and happen only once
+    """A run takes the time to its first step, which is mostly imports and set-up, and then the same for each step."""
 
-    def expect(self, steps: int) -> None:
-        """These many steps are still to come."""
-        self._expected = self._in_earlier_runs + steps
+    def __init__(self, steps_of_runs: Sequence[int]) -> None:
+        self.expect(steps_of_runs)
+        self._step, self._since = 0, time.monotonic()
+        self._to_first_step: list[float] = []
+        self._in_steps, self._steps_timed = 0.0, 0
+
+    def expect(self, steps_of_runs: Sequence[int]) -> None:
+        """These runs are still to come."""
+        self._runs_left, self._steps_left = len(steps_of_runs), sum(steps_of_runs)
+
+    def run_started(self) -> None:
+        self._step, self._since = 0, time.monotonic()
 
     def stepped(self, number: int) -> None:
-        self._first_step_at = self._first_step_at or time.monotonic()
-        self._in_this_run = max(self._in_this_run, number)
+        if number <= self._step:
+            return
+        now = time.monotonic()
+        if self._step:
+            self._in_steps, self._steps_timed = self._in_steps + now - self._since, self._steps_timed + 1
+        else:
+            self._to_first_step.append(now - self._since)
+        self._step, self._since = number, now
 
     def run_ended(self, steps: int) -> None:
-        self._in_earlier_runs, self._in_this_run = self._in_earlier_runs + steps, 0
+        self._runs_left, self._steps_left, self._step = self._runs_left - 1, self._steps_left - steps, 0
 
     def seconds(self) -> float | None:
-        """None before the third step, and once a check has needed more runs than were expected."""
-        taken = self._in_earlier_runs + self._in_this_run
-        if self._first_step_at is None or not 2 < taken < self._expected:
+        """None before the third step, and once the checks have needed more runs than were expected."""
+        if self._steps_timed < 2 or self._runs_left < 1:
             return None
-        return (time.monotonic() - self._first_step_at) / (taken - 1) * (self._expected - taken)
+        # The first run also waited for the shared imports, so it counts only until there is another.
+        start = median(self._to_first_step[1:] or self._to_first_step)
+        step = self._in_steps / self._steps_timed
+        return (self._runs_left - bool(self._step)) * start + max(0, self._steps_left - self._step) * step

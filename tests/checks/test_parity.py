@@ -468,3 +468,8 @@ def test_checksums_decide_while_the_bits_agree(train, monkeypatch, scale, status
 def test_a_lone_gradient_whose_strides_are_ambiguous_is_averaged(train):
     net = "net = nn.Conv2d(6, 3, 1).to(memory_format=torch.channels_last); net.bias.requires_grad_(False)"
     train(["parity"], net=net, loss="loss = F.cross_entropy(model(x[..., None, None]).flatten(1), y)").passed("parity")
+
+
+@pytest.mark.parametrize(("part", "condition"), [("setup", "rank == 0"), ("after", "rank == 0 and step == 1")])
+def test_a_model_that_rank_0_traces_for_tensorboard_is_left_alone(train, part, condition):
+    train(**{part: f"if {condition}: torch.jit.trace(net, features[:2])"}).passed("parity")

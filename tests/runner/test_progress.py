@@ -31,14 +31,20 @@ def test_a_fault_in_the_main_run_is_told_before_the_slower_runs(launcher, tmp_pa
     assert notes.said.index("parity fails") < min(map(notes.said.index, ["rerun", "short epochs"]))
 
 
-def test_the_time_left_follows_the_pace_of_the_steps(monkeypatch):
-    time_left, estimates = TimeLeft(expected_steps=10), []
-    for step in range(1, 5):
-        monkeypatch.setattr("time.monotonic", lambda step=step: 100 + 2.0 * step)
-        time_left.stepped(step)
-        estimates.append(time_left.seconds())
-    time_left.run_ended(4)
-    time_left.expect(20)
-    assert [*estimates, time_left.seconds()] == [None, None, 14, 12, 40]
-    time_left.run_ended(25)
+def test_the_time_left_counts_the_start_and_the_steps_of_each_run(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    time_left = TimeLeft([4, 4, 4])
+
+    def estimates_in_a_run(seconds_to_start):
+        time_left.run_started()
+        for step, seconds in enumerate([seconds_to_start, 2, 2, 2], start=1):
+            clock[0] += seconds
+            time_left.stepped(step)
+            yield time_left.seconds()
+        time_left.run_ended(4)
+
+    assert list(estimates_in_a_run(30)) == [None, None, 2 * 30 + 9 * 2, 2 * 30 + 8 * 2]
+    assert list(estimates_in_a_run(10)) == [10 + steps * 2 for steps in (7, 6, 5, 4)]
+    assert list(estimates_in_a_run(10))[-1] == 0
     assert time_left.seconds() is None

@@ -32,6 +32,11 @@ def in_backward() -> bool:
     return bool(torch_compat.graph_task_id.value() != -1)
 
 
+def _is_tracing() -> bool:
+    """A call that is traced, as for TensorBoard's graph, trains nothing, and would trace the harness's work too."""
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
 class ModuleHooks:
     def __init__(self, observer: Observer, steps_in_backward: StepsInBackward) -> None:
         self._observer, self._steps_in_backward = observer, steps_in_backward
@@ -61,7 +66,7 @@ class ModuleHooks:
         elif self._model is None and in_backward():
             if observer.step.number <= _STEPS_WITH_RECOMPUTE and not observer.boundary.inside:
                 observer.emit("on_recompute", module)
-        elif self._model is None and observer.is_listening:
+        elif self._model is None and observer.is_listening and not _is_tracing():
             self._begin_forward(module)
 
     @uncompiled
