@@ -156,6 +156,9 @@ current_node = Private("torch", "_C._current_autograd_node")
 next_node_number = Private("torch", "_C._autograd._get_sequence_nr")
 node_number = Private("torch", "_C._functions.MulBackward0._sequence_nr")
 dispatch_mode = Private("torch.utils._python_dispatch", "TorchDispatchMode")
+active_dispatch_mode = Private("torch", "_C._get_dispatch_mode")
+dispatch_mode_keys = Private("torch", "_C._TorchDispatchModeKey")
+innermost_transform = Private("torch", "_C._functorch.peek_interpreter_stack")
 tensor_version = Private("torch", "Tensor._version")
 
 # Schedules

@@ -470,6 +470,21 @@ def test_a_lone_gradient_whose_strides_are_ambiguous_is_averaged(train):
     train(["parity"], net=net, loss="loss = F.cross_entropy(model(x[..., None, None]).flatten(1), y)").passed("parity")
 
 
-@pytest.mark.parametrize(("part", "condition"), [("setup", "rank == 0"), ("after", "rank == 0 and step == 1")])
-def test_a_model_that_rank_0_traces_for_tensorboard_is_left_alone(train, part, condition):
-    train(**{part: f"if {condition}: torch.jit.trace(net, features[:2])"}).passed("parity")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.jit.trace(net, x)",
+        "torch.fx.experimental.proxy_tensor.make_fx(net)(x)",
+        "torch.func.jacrev(lambda row: F.cross_entropy(net(row), y[0]))(x[0])",
+        "__import__('copy').deepcopy(net).to('meta')(x.to('meta'))",
+    ],
+)
+def test_a_call_on_tensors_without_values_is_left_alone(train, call):
+    train(after=f"if rank == 0 and step == 1: {call}").passed("parity")
+
+
+@pytest.mark.parametrize(("divisor", "status"), [("world", "pass"), ("1", "fail")])
+def test_training_under_vmap_is_compared(train, divisor, status):
+    reduce = f"loss.backward()\nfor one in net.parameters(): dist.all_reduce(one.grad); one.grad /= {divisor}"
+    ran = train(["parity"], wrap="model = net", loss="loss = F.cross_entropy(torch.vmap(net)(x), y)", backward=reduce)
+    assert ran.job.check("parity").status == status, str(ran)

@@ -17,7 +17,10 @@ from harness.rank.hooks.observer import Observer
 from harness.rank.hooks.steps_in_backward import StepsInBackward
 from harness.rank.patching import Function, Patch, uncompiled
 
-NEEDS = (torch_compat.graph_task_id, torch_compat.hooks_with_kwargs, torch_compat.compiled_call)
+NEEDS = (
+    *(torch_compat.graph_task_id, torch_compat.hooks_with_kwargs, torch_compat.compiled_call),
+    *(torch_compat.innermost_transform, torch_compat.active_dispatch_mode, torch_compat.dispatch_mode_keys),
+)
 
 _LOSSES = (
     *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"),
@@ -32,9 +35,17 @@ def in_backward() -> bool:
     return bool(torch_compat.graph_task_id.value() != -1)
 
 
-def _is_tracing() -> bool:
-    """A call that is traced, as for TensorBoard's graph, trains nothing, and would trace the harness's work too."""
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+def _is_symbolic() -> bool:
+    """Whether the tensors are being traced or transformed, as for TensorBoard's graph or under `torch.vmap`.
+
+    Their values cannot be read then, and the harness's own operators would join the trace.
+    """
+    keys = torch_compat.dispatch_mode_keys.value
+    return (
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch_compat.innermost_transform.value() is not None
+        or any(torch_compat.active_dispatch_mode.value(key) is not None for key in (keys.PROXY, keys.FAKE))
+    )
 
 
 class ModuleHooks:
@@ -66,17 +77,20 @@ class ModuleHooks:
         elif self._model is None and in_backward():
             if observer.step.number <= _STEPS_WITH_RECOMPUTE and not observer.boundary.inside:
                 observer.emit("on_recompute", module)
-        elif self._model is None and observer.is_listening and not _is_tracing():
-            self._begin_forward(module)
+        elif self._model is None and observer.is_listening:
+            self._begin_forward(module, args)
 
     @uncompiled
-    def _begin_forward(self, module: nn.Module) -> None:
+    def _begin_forward(self, module: nn.Module, args: object) -> None:
         """Starts a forward pass if this outermost module counts as a model, which takes parameters or buffers.
 
         A transform or a plain loss module has neither. Under DDP, the wrapped module counts and not the wrapper.
         """
         first = next(module.parameters(), None)
         has_parameters = first is not None
+        # An offloaded model's weights are on the meta device too, but its inputs are not.
+        if _is_symbolic() or (first is not None and first.is_meta and all(one.is_meta for one in tensors.leaves(args))):
+            return
         if first is not None:
             self._observer.note_device_of(first)
         if not has_parameters and next(module.buffers(), None) is None:
@@ -128,7 +142,7 @@ class ModuleHooks:
             return original(*args, **kwargs)
         call = Call(args, kwargs)
         has_gradient = any(getattr(value, "requires_grad", False) for value in itertools.chain(args, kwargs.values()))
-        if has_gradient and self._observer.is_listening and not in_backward():
+        if has_gradient and self._observer.is_listening and not (in_backward() or _is_symbolic()):
             self._observer.emit("before_loss", original.__name__, call)
         self._in_loss = True  # a torch function mode calls it again
         try:
