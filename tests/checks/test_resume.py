@@ -104,6 +104,7 @@ def saving(option, path, load="optimizer.load_state_dict(moments)", save="optimi
     [
         ("", "os.path.exists('last.pt') and 'last.pt'", "by itself"),
         ("parser.add_argument('--resume', action='store_true')", "args.resume and 'last.pt'", "with --resume."),
+        ("parser.add_argument('--resume', nargs='?', const=True, default=False)", "args.resume", "with --resume '{"),
         ("parser.add_argument('--load-from')", "args.load_from", "with --load-from '{checkpoint}'"),
         ("parser.add_argument('--start')", "args.start == 'resume' and 'last.pt'", "with --start=resume"),
     ],

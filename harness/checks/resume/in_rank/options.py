@@ -54,7 +54,10 @@ def _declared(node: ast.AST) -> Iterator[ResumeOption]:
             continue
         is_flag = "action" in settings or "is_flag" in settings
         if _EXPLICIT.fullmatch(key):
-            is_boolean = "bool" in settings.get("type", "") or settings.get("default") == "False"
+            # With nargs="?" and the default False, a value is a path, and the bare option means the latest checkpoint.
+            is_boolean = "bool" in settings.get("type", "") or (
+                settings.get("default") == "False" and "nargs" not in settings
+            )
             yield ResumeOption(words=[name] if is_flag else [name, "True" if is_boolean else PATH], is_explicit=True)
         elif _IMPLICIT.fullmatch(key) and not is_flag and settings.get("default", "None") in ("None", "''"):
             yield ResumeOption(words=[name, PATH], is_explicit=False)
