@@ -74,6 +74,10 @@ def test_transformers_trainer_without_token_average_fails(check):
     assert (finding.step, "Rank 0 divides its loss by" in finding.hint) == (1, True)
 
 
+def test_a_trainer_whose_devices_are_fixed_in_the_code_runs_as_one_process(check):
+    check("lightning_trainer", checks=["parity"], instead={"devices=a.devices": "devices=2"}).passed("parity")
+
+
 def test_lightning_on_a_gpu_in_mixed_precision(check):
     ran = check("lightning_trainer", instead={'accelerator="cpu"': 'accelerator="gpu", precision="16-mixed"'})
     ran.passed("parity")

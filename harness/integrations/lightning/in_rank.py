@@ -26,6 +26,15 @@ _LAUNCH = Patch(
     changes=True,
     optional=True,
 )
+_DEVICES = Patch(
+    "Where the script runs as one process, its Trainer gets one device on one node.",
+    *(
+        Private(f"{package}.trainer.connectors.accelerator_connector", "_AcceleratorConnector.__init__")
+        for package in ("lightning.pytorch", "pytorch_lightning")
+    ),
+    changes=True,
+    optional=True,
+)
 _CSV_LOGGER = Patch("It hears logged metrics.", "lightning.fabric.loggers.csv_logs:CSVLogger.log_metrics")
 _PROGRESS_BAR = Patch(
     "It hears the metrics of the progress bar.",
@@ -59,6 +68,8 @@ def install(observer: Observer) -> None:
     if observer.program.is_user_script:
         _ARGUMENTS.wrap(_choose_argument)
         _LAUNCH.wrap(_as_under_torchrun)
+    if observer.program.alone_of:
+        _DEVICES.wrap(_with_one_device)
     if observer.is_heard("on_scalars_logged"):
         _CSV_LOGGER.wrap(log)
         _PROGRESS_BAR.wrap(show)
@@ -70,6 +81,10 @@ def _choose_argument(from_variables: Function, name: str, current: Any, default:
     if name == "strategy" and current != default:
         return current
     return from_variables(name, current if name == "precision" else default, default)
+
+
+def _with_one_device(init: Function, connector: object, /, *args: Any, **kwargs: Any) -> None:
+    init(connector, *args, **kwargs | {"devices": 1, "num_nodes": 1})
 
 
 def _as_under_torchrun(method: Function, *args: Any, **kwargs: Any) -> Any:
