@@ -121,6 +121,12 @@ def test_resume_args_say_what_cannot_be_found(train):
     assert train([{"resume": {"resume_args": "--warm ''"}}], **parts).unverified("resume") == "not_resumed"
 
 
+def test_says_how_a_restart_failed_before_it_read_anything(train):
+    parts = saving("parser.add_argument('--resume')", "args.resume and 'model.bin'")
+    check = train(["resume", "finite"], **parts).job.check("resume")
+    assert check.reason == "no_way_to_resume" and "No such file or directory: 'model.bin'" in check.message
+
+
 def test_state_that_was_never_saved_is_one_warning(train):
     parts = saving("parser.add_argument('--resume')", "args.resume", "", "None") | {"before": "x = F.dropout(x)"}
     ran = train(["resume"], **parts)

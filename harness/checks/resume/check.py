@@ -80,6 +80,7 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
     """Tries each way to restart the script, and believes the first in which it reads its checkpoint and trains."""
     broken: list[tuple[Way, Run]] = []
     earlier: list[OtherLoaded] = []
+    crashes: list[str] = []  # before any checkpoint was read
     for way in restarter.ways(went_on, options.resume_args):
         restarted = restarter.restart(went_on, way)
         if loads_of(restarted) and restarted.complete and all(rank.steps for rank in restarted.ranks):
@@ -88,6 +89,9 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
                 return comparison
         if loads_of(restarted) or way.is_users:
             broken.append((way, restarted))
+        elif way.option.words and way.option.is_explicit and not restarted.complete:
+            cause = blame(restarted, name_the_run=False)[0].message
+            crashes.append(f"Restarted with {shlex.join(way.option.words)}, it failed: {cause}")
         earlier += restarted.ranks[0].all(OtherLoaded)
     if earlier and not any(loads_of(restarted) for _, restarted in broken):
         message = (
@@ -96,7 +100,7 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
         return unverified("not_resumed", message, "Give it an output folder that holds no checkpoint yet.")
     if not broken:
         message = "the script saves, but the harness found no way to make it resume"
-        return skipped("no_way_to_resume", f"{message}\n{_SAY_HOW}")
+        return skipped("no_way_to_resume", "\n".join([message, *crashes[:1], _SAY_HOW]))
     way, restarted = next((one for one in broken if loads_of(one[1])), broken[0])
     how = f"with {shlex.join(way.option.words)}" if way.option.words else "in the same folder"
     crash = None if restarted.complete else blame(restarted, name_the_run=False)[0]
