@@ -138,3 +138,15 @@ def test_a_count_that_cannot_be_judged_is_named(train, setup, count, status, sai
     after = f"seen += {count}\nif rank == 0: print(f'tokens_seen: {{seen}}')"
     check = train(["evaluation"], setup=f"seen = 0; {setup}", after=after).job.check("evaluation")
     assert check.status == status and said in check.message
+
+
+def test_an_evaluation_after_the_optimizer_was_deleted_is_compared(train):
+    end = """
+        del optimizer, loss
+        model.eval()
+        __import__('gc').collect()
+        with torch.no_grad(): total = F.cross_entropy(model(features[rank::world]), labels[rank::world])
+        dist.all_reduce(total)
+        print(f'final loss {total.item() / world:.4f}')
+    """
+    train(["evaluation"], end=end).passed("evaluation")

@@ -44,8 +44,13 @@ class Places:
         return iter(list(self._models.items()))
 
     def is_optimized(self, model: nn.Module) -> bool:
-        held = {id(parameter) for optimizer in self._observer.optimizers() for parameter in parameters_of(optimizer)}
-        return any(id(parameter) in held for parameter in names.parameters_in(model, masters=True).values())
+        """Also if the script has deleted the optimizer by now, as to make room for a last evaluation."""
+        observer, known = self._observer, self._observer.names
+        held = {id(parameter) for optimizer in observer.optimizers() for parameter in parameters_of(optimizer)}
+        return any(
+            id(parameter) in held or (parameter in known and known[parameter] in observer.ever_optimized)
+            for parameter in names.parameters_in(model, masters=True).values()
+        )
 
     def state(self, forward: Forward, model: nn.Module) -> str:
         return f"{self.model(model)} {forward.with_grad}"

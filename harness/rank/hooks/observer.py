@@ -56,6 +56,7 @@ class Observer:
         self.forwards: list[Forward] = []  # with gradients on, since the last step
         self.optimized: dict[str, Tensor] = {}  # this and `new_parameters` are filled only during an optimizer's step
         self.new_parameters: dict[str, Tensor] = {}
+        self.ever_optimized: set[str] = set()
         self.activity = 0  # grows while the script makes progress
         self.threads = {threading.get_ident()}  # those that train
         self.training_thread: int | None = None  # the one that last ran a backward pass
@@ -150,6 +151,7 @@ class Observer:
             self.note_device_of(parameter)
         self.new_parameters = self.names.learn(parameters, self.trained_models())
         self.optimized = {self.names[parameter]: parameter for parameter in parameters}
+        self.ever_optimized.update(self.optimized)
         self.step.optimizer = self._stepped.setdefault(optimizer, len(self._stepped))
         self.step.learning_rates = [float(one["lr"]) for one in optimizer.param_groups if one.get("lr") is not None]
         self.emit("before_step", optimizer)
