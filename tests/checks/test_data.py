@@ -276,3 +276,24 @@ def test_mixup_in_the_collate_function_hides_no_shared_samples(train):
         loader = DataLoader(TensorDataset(features, labels), 12, collate_fn=mixed)
     """
     assert train(["data"], **loaded(data)).finding("data").code == "shared_samples"
+
+
+WINDOWED = """
+    class Windowed(torch.utils.data.Sampler):
+        def __iter__(self):
+            source = random.Random({seed})
+            order = source.sample(range(96), 96)
+            for position in range(10**6):
+                here, there = position % 96, (position - source.randrange(90)) % 96
+                if position % world == rank:
+                    yield order[here]
+                order[here], order[there] = order[there], order[here]
+    loader = DataLoader(TensorDataset(features, labels), {batch}, sampler=Windowed())
+"""
+
+
+@pytest.mark.parametrize(("seed", "batch", "status"), [(0, "8 // world", "pass"), (0, 4, "pass"), ("rank", 4, "fail")])
+def test_repeats_that_one_process_makes_too_are_no_overlap(train, seed, batch, status):
+    scenario = {"workload": {"script": "train.py", "steps": 8}}
+    ran = train(["data"], scenario, data=WINDOWED.format(seed=seed, batch=batch), epoch="")
+    assert ran.job.check("data").status == status, str(ran)

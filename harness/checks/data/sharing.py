@@ -3,8 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
 
 from harness import wording
 from harness.checks.data.overlap import Overlap, by_contents, by_indices, by_labels, by_nearness, uses_indices
@@ -190,7 +190,8 @@ def _repeats_on_purpose(job: Job, runs: Runs, ranks: Sequence[RankEvidence]) -> 
     """Whether a custom sampler repeats indices by design, as one for repeated augmentation does.
 
     It does if the ranks together read an index no more often than one process does. For example, a sampler that gives
-    one process each index 3 times may also give it to 3 different ranks.
+    one process each index 3 times may also give it to 3 different ranks. It also does if they read just what
+    one process reads, repeats included, as with a sampler that shuffles within a moving window.
     """
     epochs = [_first_epoch(rank) for rank in ranks]
     if not all(batches and batches[0].custom_sampler for batches in epochs):
@@ -198,12 +199,28 @@ def _repeats_on_purpose(job: Job, runs: Runs, ranks: Sequence[RankEvidence]) -> 
     shares = [_indices(batches) for batches in epochs]
     together = _usual_count([index for share in shares for index in share])
     if alone := _indices_of_one_process(job, runs):
-        return 1 < together <= _usual_count(alone)
+        return 1 < together <= _usual_count(alone) or _read_as_one_process(job, runs, epochs, alone)
     # One process does not use this sampler, so the pattern must tell. Such a sampler deals a list like
     # [5, 5, 5, 2, 2, 2] out to the ranks in turn, and interleaving their shares restores those runs.
     dealt = [index for indices in zip(*shares, strict=False) for index in indices]
     side_by_side = Counter(len(list(copies)) for _, copies in groupby(dealt)).most_common(1)
     return bool(side_by_side) and side_by_side[0][0] == together > 1 and len(set(map(tuple, shares))) > 1
+
+
+def _read_as_one_process(job: Job, runs: Runs, epochs: Sequence[Sequence[Batch]], alone: list[int]) -> bool:
+    """Whether the ranks' batches, taken side by side, hold the indices of one process in its order."""
+    turns = [sorted(_indices(batches)) for batches in zip(*epochs, strict=False)]
+    ends = list(accumulate(map(len, turns)))
+
+    def agrees(indices: list[int]) -> bool:
+        reached = (pair for pair in zip(turns, ends, strict=True) if pair[1] <= len(indices))
+        return all(turn == sorted(indices[end - len(turn) : end]) for turn, end in reached)
+
+    if len(alone) < ends[-1] and agrees(alone):  # one process has a rank's batch size, and so needs more steps
+        longer = replace(job, workload=replace(job.workload, steps=job.workload.steps * len(epochs)))
+        alone = _indices_of_one_process(longer, runs)
+    # A stream that the harness ends early may give one process only a rank's share.
+    return len(alone) >= ends[-1] // len(epochs) and agrees(alone)
 
 
 def one_process(job: Job, runs: Runs) -> RunSpec:
