@@ -167,3 +167,10 @@ def test_what_a_known_package_draws_advances_a_generator_that_the_harness_seeded
         return re.findall(r"drew \S+", ran.log(0))[0]
 
     assert draws("on") == draws("off")
+
+
+def test_a_known_package_may_look_for_a_folder_of_the_project(with_package):
+    setup = "package.VALUE = package.known.PATH_TO_TRANSFORMERS.parent.is_dir(); " + SHOW
+    source = "import importlib; known = importlib.import_module('transformers.utils.auto_docstring')"
+    ran = with_package(source, files={"src/model.py": ""}, setup=setup)
+    assert (ran.was_shared, ran.values) == (True, ["True", "True"])

@@ -226,7 +226,12 @@ class ImportGuard:
             self.trace.variables_written[name] = None if value is None else os.fsdecode(value)
 
     def _note_path(self, path: object = None, *_: object, dir_fd: int | None = None, **__: object) -> None:
-        if isinstance(path, str | bytes | os.PathLike) and dir_fd is None and not os.path.isabs(path):
+        if (
+            isinstance(path, str | bytes | os.PathLike)
+            and dir_fd is None
+            and not os.path.isabs(path)
+            and not callers.may_read_surroundings()
+        ):
             self.trace.relative_paths.setdefault(os.fsdecode(path), self._statement)
 
     def _note_cwd(self) -> None:
