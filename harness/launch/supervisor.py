@@ -191,6 +191,8 @@ class Supervisor:
                 rank.exited = event
         if rank.gone and rank.left_at is None:
             rank.left_at = self._progress_at
+            # It may just have released the others from a barrier, so they must show again that they still wait.
+            self._blocked = [min(count, int(self._blocked_snapshots) - _BLOCKED_SNAPSHOTS) for count in self._blocked]
 
 
 def _has_crashed(rank: RankEvidence) -> bool:

@@ -160,3 +160,8 @@ def test_a_syntax_error_shows_its_line(run):
     ran = run({"workload": "train.py", "checks": ["replicas"]}, files={"train.py": "import torch\nbroken = (\n"})
     finding = ran.finding("liveness")
     assert (finding.location, "broken = (" in finding.stack, "harness" in finding.stack) == ("train.py:2", True, False)
+
+
+def test_a_rank_that_waited_long_at_the_last_barrier_is_not_deadlocked_when_the_other_ends_first(train):
+    end = "time.sleep(0 if rank else 3.5); dist.barrier(); time.sleep(0.4 if rank else 0)"
+    assert "ran to the end" in train(["finite"], end=end).passed("liveness")
