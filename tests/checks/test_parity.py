@@ -376,7 +376,13 @@ def test_gradients_reduced_in_half_precision_get_its_limit(train):
             },
             "other_samples",
         ),
-        (DROP_PATH | {"loss": "loss = F.cross_entropy(model(x), y, reduction='sum')"}, "summed_loss"),
+        (
+            {
+                "setup": "random.seed(rank)",
+                "loss": "loss = F.cross_entropy(model(x) * random.random(), y, reduction='sum')",
+            },
+            "summed_loss",
+        ),
         ({"setup": "assert world > 1"}, "no_reference"),
         ({"net": "net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3 * world))"}, "other_tensors"),
     ],
