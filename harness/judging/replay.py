@@ -104,7 +104,7 @@ class Recording:
 
     @property
     def is_sharded(self) -> bool:
-        return any(info.sharded for info in tensors_of(self.run.ranks[0]).values())
+        return holds_shards(self.run)
 
     def cut_short(self) -> Unverified | None:
         """Returns a reason not to pass if the disk filled up, since a fault may begin in an unrecorded step."""
@@ -224,6 +224,10 @@ def recording_spec(
     recorder = RecordForReplay(folder=folder, max_bytes=max_bytes, with_draws=with_draws)
     program = training_program(job, runs.job_env).with_instruments(*recorders, recorder, faults, *switches)
     return RunSpec(name="recording", world_size=job.world_size, program=program, counts_for_liveness=False)
+
+
+def holds_shards(run: Run) -> bool:
+    return any(info.sharded for info in tensors_of(run.ranks[0]).values())
 
 
 def lacks_tensors(replayed: Run) -> bool:

@@ -25,7 +25,7 @@ class Names:
 
     def __init__(self) -> None:
         self._names = WeakIdKeyDictionary()
-        self._by_id: dict[int, tuple[weakref.ref[Tensor], str]] = {}  # the same, for looking up ten times as fast
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], str]] = {}  # the same, with cheaper lookups
         self._taken: set[str] = set()
         self._modules = WeakIdKeyDictionary()  # -> the prefix of its tensors' names
         self._models = 0

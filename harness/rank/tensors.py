@@ -42,7 +42,7 @@ def local(tensor: Tensor) -> Tensor:
 def plain_memory(tensor: Tensor) -> memoryview | None:
     """Returns the bytes of an ordinary contiguous tensor on the CPU, and None for any other tensor.
 
-    It calls no operator, which makes it ten times as fast as `raw`. But it does not keep the tensor alive, so use the
+    It calls no operator, which makes it cheaper than `raw`. But it does not keep the tensor alive, so use the
     result at once.
     """
     if (

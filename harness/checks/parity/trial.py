@@ -29,7 +29,7 @@ from harness.instruments.switches import (
 from harness.judging import replay
 from harness.judging.base import Runs
 from harness.judging.blame import blame
-from harness.judging.ranks import data_ranks, stages_of, tensors_of
+from harness.judging.ranks import data_ranks, stages_of
 from harness.judging.split import Split
 from harness.judging.training import ONE_PROCESS_HINT
 from harness.scenario.job import Job
@@ -184,7 +184,7 @@ def record(
         switches += (ReduceExactly(),)
     if runs.job_env.device == "cuda" and job.is_script:
         switches += (FixCudnnAlgorithms(),)
-    has_shards = bool(split) or any(info.sharded for info in tensors_of(runs.get(runs.main).ranks[0]).values())
+    has_shards = bool(split) or replay.holds_shards(runs.get(runs.main))
     recorders = (*RECORDERS, RecordClipping(is_for_shards=True)) if has_shards else RECORDERS
     return Recording.of(
         job, runs, *switches, recorders=recorders, max_bytes=max_bytes, split=split, with_draws=with_draws

@@ -48,7 +48,7 @@ class Writer:
         else:
             described = _described(tensor)
             content, form = tensors.raw(tensors.dense(tensor).permute(described.order)).data, described[3:]
-            replicated &= not tensors.describe(tensor).sharded
+            replicated = replicated and not tensors.describe(tensor).sharded
         key = key_of(content)
         if not (place := self._places.get(key) or self._earlier_places.get(key)):
             is_shared = replicated and len(content) >= _OWN_FILE_FROM
