@@ -28,6 +28,8 @@ _KERNEL_CACHES = {
     "CUDA_CACHE_PATH": "cuda",
     "NUMBA_CACHE_DIR": "numba",
 }
+# It is named as Inductor's own cache is, by which the ranks tell generated code and its files from the user's.
+_KERNELS_FOLDER = "torchinductor_kernels"
 
 _PlanKey = tuple[bool, tuple[str, ...]]
 
@@ -126,7 +128,7 @@ class ForkServerPool:
             "OMP_NUM_THREADS": "1",
             "TORCH_FR_BUFFER_SIZE": "2000",  # torch 2.9's flight recorder is off without it
         }
-        caches = {name: str(self.scratch / folder) for name, folder in _KERNEL_CACHES.items()}
+        caches = {name: str(self.scratch / _KERNELS_FOLDER / folder) for name, folder in _KERNEL_CACHES.items()}
         variables = {**defaults, **os.environ, **caches, **env, "PYTHONHASHSEED": hash_seed}
         if python:
             for name, first in (("PYTHONPATH", self._packages_for(python)), ("PATH", Path(python).parent)):
