@@ -41,6 +41,7 @@ REFUSES_CPU = Messages(
     "FSDP needs a non-CPU accelerator device",
     "CUDA_HOME environment variable is not set",
     "could not create a primitive",
+    "FlexAttention does not support backward on CPU",
     assembled=(
         "with arguments from the 'CPU' backend",
         "is_cuda() to be true",

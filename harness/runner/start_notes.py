@@ -28,5 +28,7 @@ def start_notes(job: Job, job_env: JobEnv, start: Start, runs: Sequence[Run]) ->
         has_mixed_precision = any(cuda.mapped(run).mixed_precision for run in runs)
         also = ", in its autocast or GradScaler too" if has_mixed_precision else ""
         yield f"The CPU and gloo stood in for CUDA and NCCL{also}."
+        if any(cuda.mapped(run).left_uncompiled for run in runs):
+            yield "torch.compile had no effect, so only a check on a GPU covers the compiled code."
     elif any(map(cuda.lost_mixed_precision, runs)):
         yield "Without a GPU, torch switched off the script's CUDA autocast or GradScaler."

@@ -28,6 +28,26 @@ def test_hard_coded_cuda_runs_on_the_cpu_and_faults_still_show(train):
     assert "exactly 2 times" in train(["parity"], **CUDA, backward="(loss * world).backward()").finding("parity").hint
 
 
+def test_compiled_code_runs_eagerly_and_the_report_says_so(train):
+    wrap = """
+        torch.compiler.set_stance("eager_then_compile")
+        model = torch.compile(DDP(net, device_ids=[local_rank]), mode="reduce-overhead")
+        assert model._orig_mod.module is net
+    """
+    loss = """
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = model(x).float()
+        loss = F.cross_entropy(torch.cond(x.isfinite().all(), torch.clone, torch.tanh, (logits,)), y)
+    """
+    compiled = CUDA | {"net": "net = nn.Linear(6, 3).cuda()", "wrap": wrap, "loss": loss}
+    ran = train(["replicas", "parity"], **compiled)
+    ran.passed("parity")
+    assert "torch.compile had no effect" in ran.job.notes[1]
+    assert (
+        "exactly 2 times" in train(["parity"], **compiled, backward="(loss * world).backward()").finding("parity").hint
+    )
+
+
 def test_cuda_that_is_first_used_in_a_later_step_is_mapped_too(train):
     ran = train(["replicas"], after="if step == 3: net[0].bias.data += torch.tensor(rank).cuda()")
     assert ran.finding("replicas").step == 4

@@ -18,6 +18,7 @@ class CudaMapped(Kind):
     was_asked: bool = False  # whether there are GPUs, or how many
     was_used: bool = False  # as a device or a backend
     mixed_precision: bool = False
+    left_uncompiled: bool = False  # the script called torch.compile
 
 
 class CudaAmp(Kind):

@@ -80,9 +80,8 @@ class DeviceMapper(TorchFunctionMode):
             args = ("cpu", *args[1:])
         else:
             return func(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            self.has_placed |= func is not torch.device
-            self._on_use()
+        self.has_placed |= func is not torch.device
+        self._on_use()
         return func(*args, **kwargs)
 
 

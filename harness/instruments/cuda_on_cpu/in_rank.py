@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterator
 from harness import torch_compat
 from harness.evidence.assignment import Assignment
 from harness.evidence.record import Kind
-from harness.instruments.cuda_on_cpu import CudaMapped, CudaOnCpu, answers, devices, distributed, mixed_precision
+from harness.instruments.cuda_on_cpu import (
+    CudaMapped,
+    CudaOnCpu,
+    answers,
+    compiler,
+    devices,
+    distributed,
+    mixed_precision,
+)
 from harness.instruments.switches.batch_norm import allow_sync_batch_norm_on_cpu
 from harness.rank.hooks.listener import Listener
 
@@ -43,6 +51,7 @@ class StandIn:
         mapped = devices.install(used)
         distributed.install(used, lambda: mapped.has_placed)
         mixed_precision.install(functools.partial(self._note, "mixed_precision"))
+        compiler.install(functools.partial(self._note, "left_uncompiled"))
         allow_sync_batch_norm_on_cpu(used)
 
     def _note(self, field: str) -> None:
