@@ -144,6 +144,79 @@ STREAM = """
 """
 
 
+ENDLESS = """
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            source = torch.Generator().manual_seed(7 + rank + 10 * world)
+            while True:
+                yield {"x": torch.randn(6, generator=source)}, torch.randint(-1, 3, (), generator=source)
+    held_out = torch.utils.data.DataLoader(Stream(), 16)
+"""
+FIRST_BATCHES = """
+    if step == 4:
+        total, count = torch.zeros(()), torch.zeros(())
+        with torch.no_grad():
+            for index, (inputs, labels) in enumerate(held_out):
+                if index == 3:
+                    break
+                total += F.cross_entropy(net(inputs["x"]), labels, ignore_index=-1, reduction="sum")
+                count += (labels >= 0).sum()
+        {reduction}
+        print(f"loss {{total / count:.5f}}")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reduction", "status", "reason"),
+    [
+        pytest.param("dist.all_reduce(total); dist.all_reduce(count)", "pass", None, id="reduced"),
+        pytest.param("dist.all_reduce(total); count = 48 * world", "pass", None, id="constant count"),
+        pytest.param("pass", "pass", None, id="rank 0's estimate"),
+        pytest.param("dist.all_reduce(count)", "fail", "wrong_denominator", id="only the count"),
+        pytest.param("dist.all_reduce(total); count = 48", "unverified", "other_samples", id="too small a constant"),
+        pytest.param(
+            "total /= count * world; dist.all_reduce(total); count = 1", "unverified", "other_samples", id="of means"
+        ),
+    ],
+)
+def test_an_endless_stream_of_which_every_rank_evaluates_as_much_as_one_process(train, reduction, status, reason):
+    ran = train(["evaluation"], setup=ENDLESS, after=FIRST_BATCHES.format(reduction=reduction))
+    verdict = ran.job.check("evaluation")
+    assert (verdict.status, verdict.reason) == (status, reason), str(ran)
+
+
+@pytest.mark.slow
+def test_without_a_loader_the_ranks_may_evaluate_more_than_one_process(train):
+    after = """
+        if step == 4:
+            source = torch.Generator().manual_seed(rank)
+            with torch.no_grad():
+                total = sum(net(torch.randn(8, 6, generator=source)).square().mean() for _ in range(3))
+            dist.all_reduce(total)
+            print(f"loss {total / 3 / world:.5f}")
+    """
+    train(["evaluation"], after=after).passed("evaluation")
+
+
+@pytest.mark.slow
+def test_ranks_that_all_evaluate_the_same_half_of_a_stream(train):
+    setup = """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(torch.randn(32, 6, generator=torch.Generator().manual_seed(1))[::world])
+    """
+    after = """
+        if step == 4:
+            with torch.no_grad():
+                total = sum(net(x).square().sum() for x in torch.utils.data.DataLoader(Stream(), 8))
+            dist.all_reduce(total)
+            print(f"loss {total / 32:.5f}")
+    """
+    finding = train(["evaluation"], setup=setup, after=after).finding("evaluation")
+    assert finding.code == "samples_left_out" and "only 16 different ones" in finding.hint
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("reduction", "reason"), [("dist.all_reduce(total)", None), ("total *= world", "never_reduced")]

@@ -12,10 +12,17 @@ class RecordEvaluations(Recorder, UsesScratch):
     folder: str = "evaluations"  # for their weights
 
 
+class RanksInputs(Record):
+    """Where a stream or no loader feeds an evaluation, one process gets a batch of each rank in turn."""
+
+    ranks: int  # the first so many
+    together: int  # of their batches make one of its own
+
+
 class EvaluationVariant(Record):
     other_weights: bool = False  # shows which numbers follow the model's outputs
     other_history: bool = False  # other clocks, random numbers and training: shows which numbers follow those
-    ranks_inputs: bool = False  # where no loader feeds the evaluation, the model is given what the ranks' was
+    ranks_inputs: RanksInputs | None = None
     batches: dict[str, list[list[int]]] = {}  # EvaluationPass.loader -> the indices to load in place of its own
 
 

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from harness.checks.evaluation.in_rank.listener import EvaluationListener
-from harness.checks.evaluation.records import WITHOUT_LOADER, Evaluated, ReplayEvaluations
-from harness.instruments import rows
-from harness.instruments.replay import recording, values
-from harness.instruments.replay.recording import RecordedCall, Stored
+from harness.checks.evaluation.in_rank.ranks_inputs import RecordedInputs
+from harness.checks.evaluation.records import Evaluated, ReplayEvaluations
+from harness.instruments.replay import recording
+from harness.instruments.replay.recording import Stored
 from harness.instruments.replay.storage import Reader
 from harness.rank import names, sizes, tensors
 from harness.rank.hooks.events import Call, Epoch, Evaluation, Fetch, Forward
@@ -46,7 +46,8 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
         self._perturbed: list[tuple[Tensor, Tensor]] = []
         self._given: weakref.WeakKeyDictionary[Epoch, Iterator[list[int]]] = weakref.WeakKeyDictionary()
         self._seconds = 0.0
-        self._calls: dict[int, list[RecordedCall]] = {}  # the ranks' that are yet to be given, by evaluation
+        wanted = self._variant.ranks_inputs
+        self._inputs = RecordedInputs(self._folder, self.options.numbers.values(), wanted) if wanted else None
         if self._variant.other_history:
             _CLOCKS.wrap(lambda read: read() + self._seconds)
         if self._variant.batches:
@@ -64,15 +65,18 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
             if fetch.indices:
                 with suppress(Exception):  # the script's own code; the samples that went in are compared later
                     fetch.batch, fetch.ended = loader.collate_fn([loader.dataset[i] for i in fetch.indices]), False
+        elif self._inputs and (stream := self.loader_of(fetch.epoch)):
+            self._inputs.replace_batch(stream, fetch)
         super().on_fetch(fetch)
 
     def before_forward(self, forward: Forward, model: nn.Module, call: Call) -> None:
         self._seconds += _SECONDS_A_FORWARD
 
     def before_evaluation_forward(self, evaluation: Evaluation, model: nn.Module, call: Call) -> None:
-        if self._variant.ranks_inputs and not evaluation.epoch:
+        if self._inputs and not evaluation.epoch:
             self.begin_evaluation()
-            self._take_inputs([call.args, call.kwargs])
+            if self.current and (number := self.options.numbers.get(self.current.key)):
+                self._inputs.replace_arguments(number, [call.args, call.kwargs])
         super().before_evaluation_forward(evaluation, model, call)
         if self._variant.other_history:
             for seed in (torch.manual_seed, np.random.seed, random.seed):
@@ -109,22 +113,6 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
         self._awaited.discard(evaluated.key)
         if not self._awaited:
             self.observer.last_step = self.observer.step.number
-
-    def _take_inputs(self, own: list[Any]) -> None:
-        """Writes the ranks' next inputs into these tensors, so that the script's other uses of them agree."""
-        if not self.current or (number := self.options.numbers.get(self.current.key)) is None:
-            return
-        if number not in self._calls:
-            paths = (recording.path_of(self._folder, rank, number) for rank in range(self.options.ranks))
-            steps = (recording.read(self._folder, rank, number) for rank, path in enumerate(paths) if path.exists())
-            self._calls[number] = [one for step in steps for one in step.calls.get(WITHOUT_LOADER, ())]
-        calls, given, inputs = self._calls[number], list[Any](), rows.inputs_in(own)
-        while inputs and calls and sum(len(rows.inputs_in(one)[0]) for one in given) < len(inputs[0]):
-            given.append(values.lay_over(own, calls.pop(0).arguments, self._reader.load))
-        with suppress(values.CannotJoin):
-            for tensor, joined in zip(inputs, rows.inputs_in(values.join_arguments(own, given)), strict=True):
-                with torch.inference_mode(tensor.is_inference()), suppress(RuntimeError):  # it may be expanded
-                    tensor.copy_(joined)
 
     def _perturb(self, part: Tensor, whole: Tensor) -> None:
         self._perturbed.append((part, whole))
