@@ -16,7 +16,8 @@ from harness.evidence.machine import host_name
 from harness.evidence.position import Position
 from harness.launch.remote.connection import NodeConnection
 from harness.live import protocol, stacks, usage
-from harness.live.protocol import Facts, Hello, StackFrame
+from harness.live.protocol import Facts, Hello
+from harness.thread_stacks import StackFrame
 
 Event = tuple[str, dict[str, Any]]  # a kind, and fields that can travel as JSON
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.thread_stacks import StackFrame
+
 ADDRESS_VARIABLE = "HARNESS_MONITOR"  # the name of the monitor's socket
 TIMEOUT_VARIABLE = "HARNESS_MONITOR_TIMEOUT"
 # A rank sets it. Its children inherit it, and so know that their RANK is their parent's.
@@ -16,8 +18,6 @@ CLAIMED_VARIABLE = "HARNESS_MONITOR_CLAIMED"
 REPORT_SECONDS = 0.5
 LAST_CALL_BYTES = 2048
 ABORTED = 0  # a byte from the watcher to its parent; any other is the number of a signal that it got
-
-StackFrame = tuple[str, int, str]  # file, line and function
 
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = re.compile(r".*/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")

@@ -11,7 +11,8 @@ from traceback import FrameSummary
 
 from harness.errors import Unverified
 from harness.evidence.position import Locator, Position
-from harness.live.protocol import StackFrame, is_own, is_users, portable, with_autograd_thread
+from harness.live.protocol import is_own, is_users, portable, with_autograd_thread
+from harness.thread_stacks import StackFrame
 
 _PY_SPY_SECONDS = 3
 # torch waits for other ranks in compiled code below these.

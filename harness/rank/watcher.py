@@ -1,7 +1,6 @@
 """A thread that says where the rank is when asked, and ends it when the harness has gone."""
 
 import os
-import sys
 import threading
 import time
 import traceback
@@ -10,6 +9,7 @@ from contextlib import suppress
 
 import psutil
 
+from harness import thread_stacks
 from harness.evidence.assignment import Assignment
 from harness.evidence.position import innermost
 from harness.evidence.run import Snapshot
@@ -53,9 +53,9 @@ class Watcher(threading.Thread):
         It may be if it has made no progress since the last snapshot and the flight recorder shows an unfinished
         collective, or if it is in a call that waits without being recorded, such as recv.
         """
-        threads = sys._current_frames()
-        del threads[threading.get_ident()]  # or this frame is in a cycle, which keeps the script's tensors alive
-        frames = traceback.extract_stack(threads.get(self._training_thread() or self._main, threads[self._main]))
+        stacks = thread_stacks.of_other_threads()
+        stack = stacks.get(self._training_thread() or self._main, stacks[self._main])
+        frames = [traceback.FrameSummary(*frame) for frame in stack]
         position = self._assignment.locator.locate(frames)
         progress = self._activity() + self._groups.collectives() + self._compiler_progress(frames)
         stalled, self._progress = progress == self._progress, progress

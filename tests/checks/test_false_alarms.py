@@ -56,6 +56,24 @@ def test_uninitialised_memory_is_not_the_hash_seed(train):
     assert "uninitialised memory" in hint
 
 
+def test_looking_at_a_compiler_does_not_delay_its_destructors(train):
+    compiler = """
+import threading, time
+class Guard:
+    def __del__(self):
+        threads.add(threading.current_thread().name)
+def compile_part():
+    guard = Guard()
+    sum(range(20_000))
+threads, end = set(), time.monotonic() + 2
+while time.monotonic() < end:
+    compile_part()
+assert threads == {"MainThread"}, threads
+"""
+    setup = f"exec(compile({compiler!r}, '/site-packages/torch/_inductor/made_up.py', 'exec'), {{}})"
+    train(["finite"], setup=setup).passed("finite")
+
+
 @pytest.mark.parametrize(("work", "exit_code"), [("pass", 0), ("time.sleep(1)", 1)])
 def test_a_compiler_at_work_is_no_hang(train, work, exit_code):
     compiling = (

@@ -14,7 +14,7 @@ from harness.evidence.run import Pending
 from harness.live import stacks, usage
 from harness.live.diagnose import traces
 from harness.live.diagnose.processes import RankProcess, RunningJob
-from harness.live.protocol import StackFrame
+from harness.thread_stacks import StackFrame
 
 _PAUSE_SECONDS = 0.07
 

@@ -21,8 +21,9 @@ from harness.launch.remote.connection import NodeConnection
 from harness.live import protocol
 from harness.live.in_rank import groups, stacks
 from harness.live.in_rank.recorder import Recorder
-from harness.live.protocol import Hello, Report, StackFrame
+from harness.live.protocol import Hello, Report
 from harness.rank import flight_recorder
+from harness.thread_stacks import StackFrame
 
 T = TypeVar("T")
 

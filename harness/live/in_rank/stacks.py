@@ -1,11 +1,12 @@
-"""Reads the training thread's stack. No frame outlives a call, since a frame keeps the script's tensors alive."""
+"""Reads the training thread's stack."""
 
-import gc
 import sys
 import threading
 from types import FrameType
 
-from harness.live.protocol import StackFrame, is_users, with_autograd_thread
+from harness import thread_stacks
+from harness.live.protocol import is_users, with_autograd_thread
+from harness.thread_stacks import StackFrame
 
 _C10D = "torch/distributed/distributed_c10d.py"
 _PHASES = (
@@ -14,32 +15,14 @@ _PHASES = (
     ("torch/nn/modules/module.py", "the forward pass"),
     ("torch/optim/", "the optimizer step"),
 )
-_DEEPEST = 1000
 
 
 def of_thread(thread: int) -> list[StackFrame]:
     """Outermost first."""
-    # Before Python 3.12, a garbage collection inside `_current_frames` can deadlock the process.
-    must_pause = sys.version_info < (3, 12) and gc.isenabled()
-    if must_pause:
-        gc.disable()
-    try:
-        frames = sys._current_frames()
-    finally:
-        if must_pause:
-            gc.enable()
-    del frames[threading.get_ident()]  # or this frame is in a cycle with the others
-    own = _walk(frames.pop(thread, None))
-    frames.pop(threading.main_thread().ident or 0, None)
-    return with_autograd_thread(own, map(_walk, frames.values()))
-
-
-def _walk(frame: FrameType | None) -> list[StackFrame]:
-    stack: list[StackFrame] = []
-    while frame and len(stack) < _DEEPEST:
-        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return stack[::-1]
+    stacks = thread_stacks.of_other_threads()
+    own = stacks.pop(thread, [])
+    stacks.pop(threading.main_thread().ident or 0, None)
+    return with_autograd_thread(own, stacks.values())
 
 
 def caller() -> tuple[str | None, str | None]:

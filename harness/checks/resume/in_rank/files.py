@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from harness import thread_stacks
 from harness.checks.resume.in_rank.options import find_options
 from harness.checks.resume.records import (
     CheckpointFiles,
@@ -171,7 +172,5 @@ def _wait_for_background_saves() -> None:
     deadline, idle = time.monotonic() + _LONGEST_SAVE, 0
     while idle < 3 and time.monotonic() < deadline:
         time.sleep(0.02)
-        others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
-        working = (frame for frame in others if not frame.f_code.co_filename.endswith(_WAITING))
-        names = (one.f_code.co_name for frame in working for one, _ in traceback.walk_stack(frame))
-        idle = 0 if any(map(_SAVING.search, names)) else idle + 1
+        working = (stack for stack in thread_stacks.of_other_threads().values() if not stack[-1][0].endswith(_WAITING))
+        idle = 0 if any(_SAVING.search(function) for stack in working for _, _, function in stack) else idle + 1
