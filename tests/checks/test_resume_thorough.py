@@ -156,11 +156,24 @@ def test_tensors_of_other_names_are_compared_in_sum(restart, forgets):
             },
             "weights of different steps",
         ),
+        (
+            {
+                "save": "rank or write(state, 'last.pt') or write(step, 'step.pt')",
+                "load": "rank and step == 4 and optimizer.state.clear()",
+            },
+            "not with the optimizer's state",
+        ),
     ],
 )
 def test_what_a_kill_during_a_save_leaves(restart, parts, problem):
     finding = restart(**parts | {"saves": "[2, 4]"}).finding("resume")
     assert finding.code == "torn_checkpoint" and problem in finding.message
+
+
+def test_unknown_weights_on_a_rank_that_the_kill_took_with_it_are_no_pass(restart):
+    save = "rank or write(state, 'last.pt') or write(step, 'step.pt')"
+    ran = restart(saves="[2, 4]", save=save, load="rank and step == 4 and net[0].bias.data.zero_()")
+    assert ran.unverified("resume") == "unknown_state"
 
 
 def test_state_that_is_always_a_step_behind_is_not_torn(restart):

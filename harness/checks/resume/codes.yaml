@@ -114,6 +114,12 @@ not_comparable:
     On fewer ranks the script trains tensors of other names or sizes, whose sum of squares differs too.
   remedy: >-
     Build the same model at every world size, or leave out `--thorough`.
+unknown_state:
+  kind: unverified
+  cause: >-
+    After a kill during a save, a rank came up with weights that the harness had never seen it hold.
+  remedy: >-
+    Save right after the optimizer's step, before the script changes the weights again.
 no_save:
   kind: skipped
   cause: >-

@@ -15,6 +15,7 @@ from harness.checks.resume.restarts import (
     real_steps,
     saves_of,
 )
+from harness.errors import Unverified
 from harness.evidence.run import RankEvidence, Run
 from harness.evidence.training import Step
 from harness.instruments.samples import Samples
@@ -93,13 +94,18 @@ def _after_kill(restarter: Restarter, usual: Comparison, whole: Run, killed: Run
         now = _held_before(real_steps(after))
         saved = {step: held for step in saves if (held := _held_after(step, before, went_on))}
         own = {step for step, held in saved.items() if now.weights <= held.weights}
-        # A rank that the kill took with it reports nothing of the last save. What matches no other must be that one.
-        if not (matching := own or saves - saved.keys()):
+        if not own and not (len(before.steps) > max(saves) or (before.has(LastState) and before[LastState].is_final)):
+            raise Unverified(
+                "unknown_state",
+                f"after a kill during a save, rank {before.rank} comes up with weights that it had after no step",
+                "The script may change them between its step and its save. Save right after the step.",
+            )
+        if not own:
             return "the restart comes up with weights from no checkpoint"
-        if not (possible := possible & matching):
+        if not (possible := possible & own):
             return "the ranks come up with the weights of different steps"
         wrong = [_not_from(step, now, saved, _held_before(before.steps), usual) for step in sorted(own)]
-        if wrong and all(wrong):
+        if all(wrong):
             return f"the restart comes up with the weights of one step, but not with {wrong[0]} of that step"
     return None
 

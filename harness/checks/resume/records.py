@@ -33,8 +33,9 @@ class State(Kind):
 
 
 class LastState(Kind):
-    """As it was when the run ended."""
+    """As it was when the run ended. A rank that another's kill takes with it has only that after its last step."""
 
+    is_final: bool
     weights: dict[str, int]
     untrained: list[int]
     optimizers: list[dict[int, int]]

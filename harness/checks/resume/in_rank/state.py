@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from harness import torch_compat
-from harness.checks.resume.records import KeepBucketOrder, LastState, RecordState, State
+from harness.checks.resume.records import KeepBucketOrder, KillDuringSave, LastState, RecordState, State
 from harness.evidence.record import Kind
 from harness.rank import tensors
 from harness.rank.hooks.listener import Listener
@@ -41,6 +41,7 @@ class StateRecorder(Listener[RecordState]):
         self._loss_scale: float | None = None
         self._steps_at_scale = 0
         self._schedulers: list[weakref.ref[Any]] = []
+        self._before_kill: LastState | None = None
         _SCALED_STEP.wrap(self._scaled_step)
         _SCHEDULERS.wrap(self._build_scheduler)
 
@@ -57,16 +58,20 @@ class StateRecorder(Listener[RecordState]):
         )
         self._loss_scale = None
 
+    def after_step(self, optimizer: Optimizer) -> None:
+        if (kill := self.observer.program.instrument(KillDuringSave)) and kill.step == self.observer.step.number:
+            self._before_kill = self._last_state(is_final=False)
+
     def step_records(self) -> Iterator[Kind]:
         yield self._record
 
     def run_records(self, is_end: bool) -> Iterator[Kind]:
-        if is_end:
-            yield LastState(
-                weights=self._weights(),
-                untrained=self._untrained(),
-                optimizers=list(map(_digests, self.observer.optimizers())),
-            )
+        if last := self._last_state(is_final=True) if is_end else self._before_kill:
+            yield last
+
+    def _last_state(self, is_final: bool) -> LastState:
+        optimizers = list(map(_digests, self.observer.optimizers()))
+        return LastState(is_final=is_final, weights=self._weights(), untrained=self._untrained(), optimizers=optimizers)
 
     def _weights(self) -> dict[str, int]:
         """These digests are the same on every device, so they can be found among those of a checkpoint."""
