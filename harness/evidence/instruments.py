@@ -26,8 +26,8 @@ class Recorder(Instrument):
 
     # A recorder of the main run also joins these, so that its check can judge them.
     in_short_epochs: ClassVar[bool] = True
-    in_whole_run: ClassVar[bool] = True  # with `thorough`, all that join the short epochs do
     in_second_run: ClassVar[bool] = False
+    is_costly: ClassVar[bool] = False  # it stays out of short epochs that the whole run is expected to go through again
 
 
 class Intervention(Instrument):

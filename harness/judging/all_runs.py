@@ -48,14 +48,14 @@ class Stages:
 
 def _of_other_runs(check: Definition[Any], job: Job, runs: Runs) -> Iterator[Judgement]:
     try:
-        if "short epochs" in check.also_judges and (short := short_run.choose(job, runs)):
+        short = short_run.choose(job, runs) if "short epochs" in check.also_judges else None
+        if short and not (check.repeats_runs and whole_run.includes(job, runs, short.run)):
             yield from _of_variant(check, job, runs, short.plan)
-        is_wanted = "whole run" in check.also_judges or ("short epochs" in check.also_judges and job.thorough)
-        if is_wanted and (whole := whole_run.choose(job, runs)) and whole.is_judged:
+        if "whole run" in check.also_judges and (whole := whole_run.choose(job, runs)) and whole.is_judged:
             yield from _of_variant(check, job, runs, whole.plan)
         for variant in thorough.variants(job, runs) if "short epochs" in check.also_judges else ():
             # A replay is given the ranks' batches, so it cannot also skip through its own.
-            if not variant.interventions or "whole run" in check.also_judges:
+            if not (variant.interventions and check.repeats_runs):
                 yield from _of_variant(check, job, runs, variant)
         if "second run" in check.also_judges and (second := reruns.if_it_differs(job, runs)):
             yield from (_with_prefix(one, "in a second run, ") for one in _of_one_run(check, job, second))

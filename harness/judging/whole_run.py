@@ -17,6 +17,7 @@ from harness.judging.training import training_program
 from harness.judging.variants import Variant
 from harness.scenario.job import Job
 
+NAME = "whole run"
 _COUNTERS = "counters"
 _STEPS_TO_COUNT = 6
 _UPDATES_TO_END = 16  # that the last turn of a loop may take
@@ -59,6 +60,14 @@ def choose(job: Job, runs: Runs) -> WholeRun | None:
     if not _may_follow_from_skipping(run) or _only_the_ranks_crash(job, runs, found.plan, run):
         return found
     return _in_real_steps(job, runs, found, run) or replace(found, may_be_harmless=True)
+
+
+def includes(job: Job, runs: Runs, short: Run) -> bool:
+    """Whether the whole run goes as far into the epochs as the short ones do. `thorough` takes nothing for granted."""
+    whole = None if job.thorough else choose(job, runs)
+    if not (whole and whole.run and whole.run.complete):
+        return False
+    return short_run.epochs_in(whole.run) >= min(2, short_run.epochs_in(short))
 
 
 def counted_run(job: Job, runs: Runs) -> tuple[Variant, Run] | None:
@@ -118,7 +127,7 @@ def _planned(job: Job, runs: Runs, counted: Variant, run: Run) -> WholeRun | Non
     steps += (last_update + _UPDATES_TO_END) * main.optimizers if ending else 0
     endless, whole = (
         Variant(name, _PREFIX, steps, base.shortening, (SkipAhead(files=files, pretences=pretences),), is_sealed=True)
-        for name, pretences in (("intervals", periodic), ("whole run", [*periodic, *ending]))
+        for name, pretences in (("intervals", periodic), (NAME, [*periodic, *ending]))
     )
     return WholeRun(table, whole, endless, None)
 

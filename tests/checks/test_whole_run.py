@@ -63,6 +63,23 @@ def test_tests_that_belong_together_hold_together_and_the_verdict_lists_them(tra
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("check", "fault", "mended"),
+    [
+        ("parity", "scale = world", "scale = 2"),
+        ("repeatable", "torch.seed()", "torch.manual_seed(1)"),
+    ],
+)
+def test_the_steps_after_an_interval_are_compared(train, check, fault, mended):
+    def checked(line):
+        parts = {"setup": "scale = 1", "backward": "(scale * loss).backward()"}
+        return endless(train, f"if step % 900 == 0: {line}", [check], **parts)
+
+    assert checked(fault).finding(check).message.startswith("skipping ahead")
+    assert "Skipping ahead" in checked(mended).passed(check)
+
+
+@pytest.mark.slow
 def test_a_script_that_spawns_its_ranks_is_taken_to_its_end(run):
     body = script(**ENDLESS | {"after": STOP, "init": INIT_BY_HAND, "end": HANG})
     imports, _, rest = body.partition("dist.init_process_group")

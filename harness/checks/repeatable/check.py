@@ -267,6 +267,7 @@ CHECK = Definition(
     next_runs=lambda job, options, runs: [second_spec(job, runs)],
     is_slow=True,
     default_for=("script", "built_in"),
-    also_judges=("short epochs",),
+    also_judges=("short epochs", "whole run"),
+    repeats_runs=True,
     amounts=("steps",),
 )
