@@ -6,11 +6,18 @@ Each entry is an exact part of a message. A test looks for it in the installed t
 
 class Messages:
     def __init__(
-        self, *in_every_build: str, in_cuda_builds: tuple[str, ...] = (), assembled: tuple[str, ...] = ()
+        self,
+        *in_every_build: str,
+        in_cuda_builds: tuple[str, ...] = (),
+        in_2_13: tuple[str, ...] = (),
+        assembled: tuple[str, ...] = (),
     ) -> None:
-        """`assembled` holds what torch puts together when it raises, or passes on from Python, libc or CUDA."""
-        self.in_every_build, self.in_cuda_builds = in_every_build, in_cuda_builds
-        self._all = (*in_every_build, *in_cuda_builds, *assembled)
+        """`assembled` holds what torch puts together when it raises, or passes on from Python, libc or CUDA.
+
+        `in_2_13` holds what torch 2.13 and later say, and older versions may not.
+        """
+        self.in_every_build, self.in_cuda_builds, self.in_2_13 = in_every_build, in_cuda_builds, in_2_13
+        self._all = (*in_every_build, *in_cuda_builds, *in_2_13, *assembled)
 
     def occur_in(self, text: str) -> bool:
         return any(message in text for message in self._all)
@@ -41,7 +48,7 @@ REFUSES_CPU = Messages(
     "FSDP needs a non-CPU accelerator device",
     "CUDA_HOME environment variable is not set",
     "could not create a primitive",
-    "FlexAttention does not support backward on CPU",
+    in_2_13=("FlexAttention does not support backward on CPU",),
     assembled=(
         "with arguments from the 'CPU' backend",
         "is_cuda() to be true",

@@ -27,5 +27,7 @@ def test_every_message_is_in_torch_and_a_reworded_one_is_noticed():
     texts += [text for messages in TABLE for text in messages.in_every_build]
     if torch.version.cuda:
         texts += [text for messages in TABLE for text in messages.in_cuda_builds]
+    if torch.__version__ >= "2.13":
+        texts += [text for messages in TABLE for text in messages.in_2_13]
     reworded = "Connection was closed by the peer"
     assert absent_from_torch([*texts, reworded]) == {reworded}
