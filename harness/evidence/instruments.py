@@ -27,7 +27,6 @@ class Recorder(Instrument):
     # A recorder of the main run also joins these, so that its check can judge them.
     in_short_epochs: ClassVar[bool] = True
     in_second_run: ClassVar[bool] = False
-    is_costly: ClassVar[bool] = False  # it stays out of short epochs that the whole run is expected to go through again
 
 
 class Intervention(Instrument):

@@ -48,8 +48,8 @@ class Stages:
 
 def _of_other_runs(check: Definition[Any], job: Job, runs: Runs) -> Iterator[Judgement]:
     try:
-        short = short_run.choose(job, runs) if "short epochs" in check.also_judges else None
-        if short and not (check.repeats_runs and whole_run.includes(job, runs, short.run)):
+        # The whole run cannot stand in for the short epochs: its second epoch is the loop's last, and may be cut short.
+        if "short epochs" in check.also_judges and (short := short_run.choose(job, runs)):
             yield from _of_variant(check, job, runs, short.plan)
         if "whole run" in check.also_judges and (whole := whole_run.choose(job, runs)) and whole.is_judged:
             yield from _of_variant(check, job, runs, whole.plan)

@@ -91,7 +91,7 @@ class Definition(Generic[OptionsT]):
     # The judge is called again with each of these in place of the main run, where the job has it. With
     # `thorough`, a check that judges the short epochs judges every variant.
     also_judges: tuple[Literal["short epochs", "whole run", "second run"], ...] = ()
-    # It runs the script again for each run that it judges, so it leaves out short epochs that the whole run includes.
+    # It runs the script again for each run that it judges, which it cannot do for one that skips to a rare batch.
     repeats_runs: bool = False
     # The runs that the judge is sure to ask for, given the finished main run. They may start early, side by side.
     next_runs: Callable[[Job, OptionsT, Runs], Iterable[RunSpec]] | None = None

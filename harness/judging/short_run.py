@@ -128,10 +128,6 @@ def reached(run: Run) -> str:
     return wording.listing(wording.count(number, noun) if number else f"no {noun}" for noun, number in most.items())
 
 
-def epochs_in(run: Run) -> int:
-    return _reached(run, "epochs")
-
-
 def _may_follow_from_shortening(run: Run) -> bool:
     """Whether the shortening itself may have broken this run.
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from harness.evidence.instruments import Intervention, Recorder, UsesScratch
 from harness.evidence.run import Run
 from harness.evidence.spec import JobEnv, RunSpec, Training
-from harness.instruments.counters import RecordCounters
 from harness.instruments.phases import RecordPhases
 from harness.instruments.short_datasets import ShortenDatasets
 from harness.judging.base import Runs
@@ -41,8 +40,6 @@ class VariantRuns:
         workload, world_size = replace(job.workload, steps=variant.steps), variant.world_size or job.world_size
         self.job = replace(job, workload=workload, world_size=world_size)
         kept = (one for one in runs.main.recorders if one.in_short_epochs and variant.with_main_recorders)
-        if any(isinstance(one, RecordCounters) for one in variant.recorders) and not job.thorough:
-            kept = (one for one in kept if not one.is_costly)
         program = training_program(self.job, runs.job_env).with_instruments(*kept, *variant.recorders)
         self.main = self.varied(RunSpec(name=variant.name, world_size=world_size, program=program))
 

@@ -62,14 +62,6 @@ def choose(job: Job, runs: Runs) -> WholeRun | None:
     return _in_real_steps(job, runs, found, run) or replace(found, may_be_harmless=True)
 
 
-def includes(job: Job, runs: Runs, short: Run) -> bool:
-    """Whether the whole run goes as far into the epochs as the short ones do. `thorough` takes nothing for granted."""
-    whole = None if job.thorough else choose(job, runs)
-    if not (whole and whole.run and whole.run.complete):
-        return False
-    return short_run.epochs_in(whole.run) >= min(2, short_run.epochs_in(short))
-
-
 def counted_run(job: Job, runs: Runs) -> tuple[Variant, Run] | None:
     """Returns the run that shows the script's counters. That is the one with short epochs, where there is one."""
     main = runs.get(runs.main)

@@ -107,11 +107,8 @@ class JobRuns:
         specs = self._next_runs(self.checks_ahead, self._job, self)
         self._short_plan = short_run.plan(self._job, main)
         steps = [spec.program.steps for spec in specs if isinstance(spec.program, Training)]
-        if whole_run.is_wanted(main):
-            steps += [_STEPS_TO_SKIP_AHEAD] * len(specs)
-        elif self._short_plan:
-            steps += [self._short_plan.steps] * (len(specs) - 1)
-        self._time_left.expect(steps)
+        steps += [self._short_plan.steps] * (len(specs) - 1) if self._short_plan else []
+        self._time_left.expect(steps + [_STEPS_TO_SKIP_AHEAD] * len(specs) * whole_run.is_wanted(main))
         self._start_early(specs, main)
 
     def _after_short_epochs(self, plan: Variant, run: Run) -> None:
@@ -120,17 +117,14 @@ class JobRuns:
             return
         if runs_at_once(run, self.job_env) > 1:
             whole = whole_run.next_runs(self._job, self, plan, run)
-            names = [name for name in self._judging("short epochs") if not (whole and CHECKS[name].repeats_runs)]
-            self._start_early([*whole, *self._varied_next_runs(names, plan)], run)
+            self._start_early([*whole, *self._varied_next_runs("short epochs", plan)], run)
 
     def _after_whole_run(self, run: Run) -> None:
         if runs_at_once(run, self.job_env) > 1 and (whole := whole_run.choose(self._job, self)) and whole.is_judged:
-            self._start_early(self._varied_next_runs(self._judging("whole run"), whole.plan), run)
+            self._start_early(self._varied_next_runs("whole run", whole.plan), run)
 
-    def _judging(self, variant: str) -> list[str]:
-        return [name for name in self.checks_ahead if variant in CHECKS[name].also_judges]
-
-    def _varied_next_runs(self, names: Sequence[str], plan: Variant) -> list[RunSpec]:
+    def _varied_next_runs(self, variant: str, plan: Variant) -> list[RunSpec]:
+        names = [name for name in self.checks_ahead if variant in CHECKS[name].also_judges]
         varied = plan.runs(self._job, self)
         return list(map(varied.varied, self._next_runs(names, varied.job, varied)))
 

@@ -113,6 +113,13 @@ def test_a_fault_that_begins_in_the_second_epoch(train, check, code, parts):
     assert (finding.code, finding.step, finding.message.startswith("with shortened datasets")) == (code, 4, True)
 
 
+@pytest.mark.parametrize(("check", "factor"), [("parity", "world"), ("repeatable", "os.getpid()")])
+def test_a_fault_in_an_epoch_that_the_whole_run_skips(train, check, factor):
+    loss = f"loss = F.cross_entropy(model(x), y) * ({factor} if epoch == 1 else 1)"
+    finding = train([check], STEPS, data=data(), epochs=10, loss=loss).finding(check)
+    assert finding.message.startswith("with shortened datasets")
+
+
 @pytest.mark.parametrize("crash", ["model.evaluate()", "torch.load(f'last-{rank}.pt')"])
 def test_a_crash_at_the_end_of_an_epoch(train, crash):
     ran = train(["finite"], STEPS, data=data(), epoch=f"torch.save(1, 'last-0.pt')\nif epoch: {crash}")

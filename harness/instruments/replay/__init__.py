@@ -10,7 +10,6 @@ from harness.instruments.loss_terms import LossTerm
 
 class RecordForReplay(Recorder, UsesScratch):
     listener = "recorder:ReplayRecorder"
-    is_costly = True
 
     max_bytes: int | None = None  # on each node; at most half of the free space in any case
     with_draws: bool = False  # of random numbers; that slows every operator down
