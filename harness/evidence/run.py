@@ -115,6 +115,7 @@ class Ended(Record):
     wants_gpu: bool = False  # the failure came from code that needs one, or from a test for one
     wants_nccl: bool = False  # gloo refused a call while it stood in for NCCL
     lacks_name: bool = False  # an import failed, or a module or DDP's wrapper has no such attribute
+    lacks_item: bool = False  # `next` met the end of an iterator, and the script did not expect one
     position: Position | None = None
     peak_memory: int | None = None  # bytes: CUDA's allocator peak, or resident memory
     cpu_wait_share: float = 0  # of its life, in which it was ready to run and had no core

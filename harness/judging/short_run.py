@@ -35,7 +35,7 @@ class ShortRun:
 
 
 def choose(job: Job, runs: Runs) -> ShortRun | None:
-    """The short run that the checks judge. None if none is needed, or the script cannot start on a short dataset.
+    """The short run that the checks judge. None if none is needed, or the script cannot run on a short dataset.
 
     Shortening can itself break a correct script: `if step % 100 == 0: loss = ...` has not run when a 3-step epoch
     ends and prints that loss, and a warm-up that is a share of all steps may vanish. So after a crash or a NaN, the
@@ -63,7 +63,7 @@ def choose(job: Job, runs: Runs) -> ShortRun | None:
             return crashed
     if not _reached(found.run, "epoch_ends") and found.run.most_steps < main.most_steps:
         return None  # the main run got past that point, so the shortening is the cause
-    return replace(found, may_be_harmless=True)
+    return None if _reads_endless_stream(found) else replace(found, may_be_harmless=True)
 
 
 def plan(job: Job, main: Run, stretch: int = 1, epochs: int = 2) -> Variant | None:
@@ -139,6 +139,18 @@ def _may_follow_from_shortening(run: Run) -> bool:
     is_crash = blame(run)[0].code in ("rank_raised", "rank_exited", "rank_killed", "timeout")
     is_certain = any(rank.ended and rank.ended.lacks_name for rank in run.ranks)
     return is_crash and not (is_certain and _reached(run, "epoch_ends"))
+
+
+def _reads_endless_stream(short: ShortRun) -> bool:
+    """Whether the script takes a stream to be endless, and so has no epochs.
+
+    It does if `next(batches)` raises StopIteration just where the harness ends a loader that has no length. If that
+    happens any earlier, the stream has really run out.
+    """
+    if not (shortening := short.plan.shortening) or shortening.loader_lengths:
+        return False
+    crashes = [(rank.ended, len(rank.steps)) for rank in short.run.ranks if rank.ended and rank.ended.is_failure]
+    return bool(crashes) and all(ended.lacks_item and steps >= shortening.steps for ended, steps in crashes)
 
 
 def _only_the_ranks_crash(job: Job, runs: Runs, short: ShortRun, longer: Run) -> bool:

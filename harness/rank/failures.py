@@ -43,6 +43,7 @@ def describe(assignment: Assignment, error: BaseException) -> Ended:
         wants_gpu=wants_gpu(error, frames),
         wants_nccl=any(isinstance(one, NotOnGloo) for one in (error, error.__cause__)),
         lacks_name=_lacks_name(error),
+        lacks_item=any(isinstance(one, StopIteration) for one in (error, error.__cause__)),
     )
 
 

@@ -71,7 +71,7 @@ def test_batch_counts_are_as_uneven_as_they_were(train, size, is_uneven):
 @pytest.mark.parametrize(
     ("parts", "says"),
     [
-        ({"setup": "assert len(loader) > 5000, 'the warm-up is longer than an epoch'"}, "does not start on a short"),
+        ({"setup": "assert len(loader) > 5000, 'the warm-up is longer than an epoch'"}, "does not run on a short"),
         ({"after": "if step % 5 == 0: seen = step", "epoch": "if epoch: print(globals()['seen'])"}, "2 epoch ends"),
         ({"after": "if step % 100 == 0: seen = step", "epoch": "if epoch: print(seen)"}, "2 epoch ends"),
         ({"after": "if step % 10 == 0: net.seen = step", "epoch": "if epoch: print(net.seen)"}, "2 epoch ends"),
@@ -86,6 +86,13 @@ def test_batch_counts_are_as_uneven_as_they_were(train, size, is_uneven):
 def test_a_crash_that_only_shortening_causes(train, parts, says):
     loading = data().replace("dataset, 8,", "dataset, 4,")
     assert says in train(["finite"], STEPS, data=loading, **parts).passed("liveness")
+
+
+@pytest.mark.parametrize(("samples", "status"), [(10**7, "pass"), (1000, "unverified")], ids=["endless", "runs out"])
+def test_a_script_that_never_expects_its_stream_to_end(train, samples, status):
+    parts = {"data": STREAM.replace("10**7", str(samples)), "epoch": "", "setup": "stream = iter(loader)"}
+    ran = train(["finite"], STEPS, epochs=1, batches="(next(stream) for _ in range(900))", **parts)
+    assert ran.job.check("liveness").status == status, str(ran)
 
 
 def test_a_nan_that_only_shortening_causes(train):

@@ -104,7 +104,7 @@ def _short_epochs(job: Job, runs: Runs, main: Run, coverage: _Coverage) -> _Late
         coverage.sentences.append(f"The ranks reached {short_run.reached(main)}.")
         if short_run.plan(job, main):
             coverage.sentences.append(
-                "The script does not start on a short dataset, so the end of an epoch was not checked."
+                "The script does not run on a short dataset, so the end of an epoch was not checked."
             )
     elif short.may_be_harmless:
         return _crash_of_unknown_cause(main, short)
