@@ -63,12 +63,13 @@ def _cost(name: str, arguments: list[str], rounds: int) -> Iterator[Row]:
 
 
 def _bytes_in(folder: Path) -> int:
-    total = 0
+    sizes: dict[int, int] = {}  # by inode, since hard links take their room once
     for parent, _, files in os.walk(folder):
         for file in files:
             with suppress(OSError):
-                total += os.lstat(os.path.join(parent, file)).st_size
-    return total
+                found = os.lstat(os.path.join(parent, file))
+                sizes[found.st_ino] = found.st_size
+    return sum(sizes.values())
 
 
 BENCHMARKS: dict[str, Benchmark] = {one.__name__: one for one in (many_tensors, large_model, first_failure)}

@@ -3,6 +3,7 @@
 import functools
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -83,13 +84,24 @@ class Writer:
         if len(content) < _OWN_FILE_FROM:
             self._small += content
             return self._shared_file, len(self._small) - len(content)
-        self._save(content, file := f"{key}.safetensors")
+        if not self._link(file := f"{key}.safetensors"):
+            self._save(content, file)
         return file, 0
+
+    def _link(self, file: str) -> bool:
+        """Shares the file of another recording of this job, since its runs mostly start from the same weights."""
+        for other in self._folder.parent.glob(f"*/{file}"):
+            with suppress(OSError):
+                if other.stat().st_size:  # it is empty until it is whole
+                    (self._folder / file).hardlink_to(other)
+                    return True
+        return False
 
     def _save(self, content: memoryview, file: str) -> None:
         try:
-            (self._folder / file).touch(exist_ok=False)  # the first rank to get here writes it for all
-            save_file({_CONTENT: np.frombuffer(content, np.uint8)}, self._folder / file)
+            (path := self._folder / file).touch(exist_ok=False)  # the first rank to get here writes it for all
+            save_file({_CONTENT: np.frombuffer(content, np.uint8)}, unfinished := path.with_suffix(".part"))
+            unfinished.replace(path)
         except FileExistsError:
             pass
         except (OSError, SafetensorError) as error:
