@@ -58,3 +58,16 @@ def test_a_save_that_is_never_reached_counts_only_if_the_check_is_named(train):
     assert train(["files"], keys, **late).unverified("files") == "no_files"
     ran = train(None, keys, **late)
     assert (ran.job.check("files").status, ran.summary.exit_code) == ("skip", 0)
+
+
+def test_a_background_save_that_begins_just_after_an_update(train):
+    setup = """
+        import threading
+        def save_in_background(*_):
+            if step == 2 and rank == 0:
+                threading.Thread(target=torch.save, args=(net.state_dict(), "last.pt")).start()
+                time.sleep(0.3)
+        optimizer.register_step_post_hook(save_in_background)
+    """
+    ran = train(["files"], setup=setup, before="time.sleep(0.05)")
+    assert ran.finding("files").code == "saved_while_training"

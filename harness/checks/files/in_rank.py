@@ -23,9 +23,13 @@ class BackgroundSaveDelayer(Listener[DelayBackgroundSaves]):
     def install(self) -> None:
         self._stepped = threading.Condition()
         self._comparing = threading.Lock()
-        self._steps = self._delays = 0
+        self._begun = self._steps = self._delays = 0
         self._stepped_at, self._step_seconds = time.monotonic(), 0.0
         before_save(self.observer, self._delay)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        with self._stepped:
+            self._begun = self._steps + 1
 
     def after_step(self, optimizer: Optimizer) -> None:
         with self._stepped:
@@ -37,7 +41,7 @@ class BackgroundSaveDelayer(Listener[DelayBackgroundSaves]):
     def run_records(self, is_end: bool) -> Iterator[Kind]:
         if is_end:
             with self._stepped:
-                self._steps += 1
+                self._steps += 2  # past any step that a save waits for
                 self._stepped.notify_all()
             with self._comparing:
                 self._delays = _MOST_DELAYS
@@ -50,7 +54,8 @@ class BackgroundSaveDelayer(Listener[DelayBackgroundSaves]):
         with self._comparing, self._stepped:
             before, steps = [tensors.spread_sample(one).cpu() for one in held], self._steps
             seconds = min(_LONGEST_WAIT, max(_SHORTEST_WAIT, 3 * self._step_seconds))
-            self._stepped.wait_for(lambda: self._steps > steps, seconds)
+            begun = max(steps, self._begun)  # a step that is under way may have changed its tensors already
+            self._stepped.wait_for(lambda: self._steps > begun, seconds)
             after = (tensors.spread_sample(one).cpu() for one in held)
             if changed := sum(map(_differ, before, after)):
                 location = users_location(self.observer.assignment.locator)
