@@ -36,6 +36,10 @@ class Signals:
             if self.received:
                 raise Interrupted(self.received)
             yield
+        except Exception as error:
+            if self.received:  # compiled code, such as pydantic's, may have turned the interruption into its own error
+                raise Interrupted(self.received) from error
+            raise
         finally:
             self._may_raise = False
 
