@@ -40,7 +40,7 @@ CASES = {
     "noise": ("randomness", {"loss": "loss = (model(x) + torch.randn(len(x), 3)).square().mean()"}, "pass", []),
     "samples left out": ("data", {"data": SHARDED_TWICE, "epoch": ""}, "fail", []),
     "a dataset's contents": ("data", {"data": AUGMENTED, "epoch": ""}, "fail", []),
-    "an evaluation": ("evaluation", {"after": EVALUATION}, "fail", []),
+    "an evaluation": ("evaluation", {"after": EVALUATION}, "fail", ["evaluation of the ranks' batches"]),
     "a straggler": ("throughput", {"before": "time.sleep(0.3 * rank * (step > 4))"}, "fail", []),
     **{
         f"short epochs of {check}": (check, {"data": LONG_EPOCHS, "after": after}, "pass", [])
