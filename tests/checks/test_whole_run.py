@@ -80,6 +80,13 @@ def test_the_steps_after_an_interval_are_compared(train, check, fault, mended):
 
 
 @pytest.mark.slow
+def test_a_seed_that_is_lost_during_training_fails_the_default_checks(run):
+    source = script(**ENDLESS | {"after": f"if step % 900 == 0: torch.manual_seed(os.getpid())\n{STOP}"})
+    finding = run(STEPS, files={"train.py": source}).finding("repeatable")
+    assert finding.severity == "error" and "gives torch a new seed" in finding.hint
+
+
+@pytest.mark.slow
 def test_a_script_that_spawns_its_ranks_is_taken_to_its_end(run):
     body = script(**ENDLESS | {"after": STOP, "init": INIT_BY_HAND, "end": HANG})
     imports, _, rest = body.partition("dist.init_process_group")

@@ -150,6 +150,11 @@ def _explain(job: Job, runs: Runs, first: Run, second: Run, divergence: Divergen
             "The script trains on uninitialised memory: when `torch.empty` gives NaN, so do the weights.\n"
             "Initialise every tensor that comes from torch.empty, torch.Tensor(size) or to_empty()."
         )
+    elif reseeded := sorted(_reseeded(one, other) & set(unseeded)):
+        hint = (
+            f"During training, the script gives {wording.listing(reseeded)} a new seed that changes from run to run.\n"
+            "Derive that seed from the first one and the step, or draw from a separate generator."
+        )
     elif unseeded:
         hint = " ".join(
             _GENERATORS.get(name, f"The generator {name} is not seeded. Give it a seed.") for name in unseeded
@@ -207,10 +212,17 @@ def _fixed_seeds(one: RankEvidence, other: RankEvidence) -> set[str]:
     return fixed | {"cuda"} if "torch" in fixed else fixed
 
 
+def _reseeded(one: RankEvidence, other: RankEvidence) -> set[str]:
+    """Returns the generators that began training with a fixed seed and later got another, as from the clock."""
+    ours, theirs = one[Seeds].at_first_step, other[Seeds].at_first_step
+    return {name for name, state in ours.items() if theirs.get(name) == state} - _fixed_seeds(one, other)
+
+
 def _seeds_nothing(first: Run, second: Run) -> bool:
     """Whether the script gives no generator a fixed seed. A seed that changes, such as the time, counts as none."""
     return not any(
-        one[Seeds].by_script and _fixed_seeds(one, other) for one, other in zip(first.ranks, second.ranks, strict=True)
+        one[Seeds].by_script and (_fixed_seeds(one, other) or _reseeded(one, other))
+        for one, other in zip(first.ranks, second.ranks, strict=True)
     )
 
 

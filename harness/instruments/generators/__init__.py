@@ -18,4 +18,5 @@ class Draws(Kind):
 
 class Seeds(Kind):
     given: dict[str, int] = {}  # global generator -> a digest of its state right after it was last seeded
+    at_first_step: dict[str, int] = {}  # the same, as it was when training began
     by_script: bool = False  # the script asked for seeding, and not merely a library on its own

@@ -27,6 +27,7 @@ class GeneratorRecorder(Listener[RecordGenerators]):
 
     def on_step_begin(self) -> None:
         if not self._mark:  # what was drawn before this built the model and the data
+            self._seeds.at_first_step = dict(self._seeds.given)
             self._own = random_states.find_own()
             self._mark = self._states()
         self._before = self._states()
