@@ -184,6 +184,12 @@ def test_an_object_that_torch_load_refuses_gets_its_remedy(train):
     assert "pass weights_only=False" in finding.hint
 
 
+def test_a_checkpoint_that_is_saved_under_two_names_is_one_checkpoint(train):
+    parts = saving("parser.add_argument('--resume')", "args.resume", "", "args")
+    parts["after"] += "\n" + parts["after"].replace("last.pt", "a_much_longer_name_for_the_same_state.pt")
+    assert train(["resume"], **parts).finding("resume").code == "restart_failed"
+
+
 def test_reading_a_checkpoint_to_copy_it_is_no_resuming(train):
     parts = saving("os.path.exists('last.pt') and __import__('shutil').copy('last.pt', f'old-{rank}')", "None")
     parts["after"] += "\nif step == 1 and os.path.exists('last.pt'): open('last.pt', 'rb').close()"
