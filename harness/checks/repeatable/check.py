@@ -1,6 +1,7 @@
 """`repeatable`: a second run gives the same parameters and buffers at every step."""
 
 import math
+from collections.abc import Mapping
 
 from harness import torch_messages, wording
 from harness.evidence.run import RankEvidence, Run
@@ -208,14 +209,17 @@ def _unseeded(first: Run, second: Run, divergence: Divergence) -> list[str]:
 
 def _fixed_seeds(one: RankEvidence, other: RankEvidence) -> set[str]:
     """Returns the generators that got the same seed in both runs. torch.manual_seed also seeds CUDA's."""
-    fixed = {name for name, state in one[Seeds].given.items() if other[Seeds].given.get(name) == state}
+    fixed = _with_equal_state(one[Seeds].given, other[Seeds].given)
     return fixed | {"cuda"} if "torch" in fixed else fixed
 
 
 def _reseeded(one: RankEvidence, other: RankEvidence) -> set[str]:
     """Returns the generators that began training with a fixed seed and later got another, as from the clock."""
-    ours, theirs = one[Seeds].at_first_step, other[Seeds].at_first_step
-    return {name for name, state in ours.items() if theirs.get(name) == state} - _fixed_seeds(one, other)
+    return _with_equal_state(one[Seeds].at_first_step, other[Seeds].at_first_step) - _fixed_seeds(one, other)
+
+
+def _with_equal_state(ours: Mapping[str, object], theirs: Mapping[str, object]) -> set[str]:
+    return {name for name, state in ours.items() if theirs.get(name) == state}
 
 
 def _seeds_nothing(first: Run, second: Run) -> bool:

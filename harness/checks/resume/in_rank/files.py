@@ -169,7 +169,7 @@ def _entry(file: Any, locator: Locator) -> str:
 
 
 def _size_of_contents(path: str) -> int:
-    """`torch.save` writes a zip archive that repeats the file's name, so one object has another size under each name."""
+    """`torch.save` writes a zip archive that repeats the file's name, so its size changes with that name."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return sum(entry.file_size for entry in archive.infolist())
     return os.path.getsize(path)
