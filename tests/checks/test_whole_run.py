@@ -86,6 +86,39 @@ def test_a_seed_that_is_lost_during_training_fails_the_default_checks(run):
     assert finding.severity == "error" and "gives torch a new seed" in finding.hint
 
 
+def nested_loops(run, outer_test, batches):
+    source = f"""
+        import itertools, torch, torch.distributed as dist
+        dist.init_process_group()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        batches, step, total = torch.randn(4, 3, 2), 0, 10**9
+        while {outer_test}:
+            for batch in {batches}:
+                step += 1
+                if total < step:
+                    break
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+        print("ended")
+    """
+    return run({"checks": ["finite"]} | STEPS, files={"train.py": textwrap.dedent(source)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batches", ["batches", "itertools.cycle(batches)"])
+def test_two_nested_loops_that_test_one_limit_both_end(run, batches):
+    ran = nested_loops(run, "step <= total", batches)
+    assert "reached the script's own end" in ran.passed("liveness") and "ended\n" in ran.log(0)
+
+
+@pytest.mark.slow
+def test_an_outer_loop_that_cannot_be_ended_is_stopped(run):
+    said = nested_loops(run, "step / total <= 1", "batches").passed("liveness")
+    assert "did not reach the script's own end, because the work at train.py:" in said
+
+
 @pytest.mark.slow
 def test_a_script_that_spawns_its_ranks_is_taken_to_its_end(run):
     body = script(**ENDLESS | {"after": STOP, "init": INIT_BY_HAND, "end": HANG})

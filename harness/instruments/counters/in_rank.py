@@ -3,7 +3,7 @@
 import operator
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,9 +25,11 @@ from harness.rank.callers import users_location
 from harness.rank.hooks.events import Call, Forward
 from harness.rank.hooks.listener import InstrumentT, Listener
 
+_Test = Callable[[float, float], bool]
+
 _MOST_BOUNDS = 8  # at one site; a helper such as `every(step, n)` has several
 _MOST_UPDATES = 64
-_MOST_FORWARDS = 2000  # between two steps
+_MOST_CALLS = 2000  # forward passes, or tests that are told of a limit, between two steps
 _LONGEST_PAUSE = 60  # seconds between two steps
 
 
@@ -49,10 +51,10 @@ class _Handler(Listener[InstrumentT]):
         return value % bound if name == "mod" else value // bound
 
     def compare(self, site: str, form: Form, name: str, left: Any, right: Any) -> Any:
-        outcome = getattr(operator, name)(left, right)
+        test = getattr(operator, name)
         if self._counts(left, right) or self._counts(right, left):
-            return self._outcome(site, form, name in ("eq", "ne"), left, right, outcome)
-        return outcome
+            return self._outcome(site, form, test, left, right)
+        return test(left, right)
 
     def loop(self, site: str, iterable: Any) -> Any:
         if torch.compiler.is_compiling() or not self._is_watching():
@@ -83,7 +85,7 @@ class _Handler(Listener[InstrumentT]):
     def _dividend(self, site: str, form: Form, text: str, value: int, bound: float) -> int:
         raise NotImplementedError
 
-    def _outcome(self, site: str, form: Form, is_equality: bool, left: Any, right: Any, outcome: bool) -> bool:
+    def _outcome(self, site: str, form: Form, test: _Test, left: float, right: float) -> bool:
         raise NotImplementedError
 
     def _turns(self, site: str, whole: range) -> Iterator[int]:
@@ -115,12 +117,13 @@ class CounterRecorder(_Handler[RecordCounters]):
             counter.was_reached |= is_due and value != first
         return value
 
-    def _outcome(self, site: str, form: Form, is_equality: bool, left: Any, right: Any, outcome: bool) -> bool:
+    def _outcome(self, site: str, form: Form, test: _Test, left: float, right: float) -> bool:
+        outcome = test(left, right)
         for value, bound, is_on_right in ((left, right, False), (right, left, True)) if form != "guard" else ():
             is_new = bound not in self._counters[site, is_on_right]
             if type(value) is int and (counter := self._note(site, form, value, bound, is_on_right)):
                 if is_new:
-                    counter.outcome, counter.is_equality = outcome, is_equality
+                    counter.outcome, counter.is_equality = outcome, test in (operator.eq, operator.ne)
                 counter.was_reached |= outcome != counter.outcome
         return outcome
 
@@ -141,26 +144,34 @@ class CounterSkipper(_Handler[SkipAhead]):
         self._shifts: dict[tuple[str, float, int], int] = {}
         self._due: dict[tuple[str, int, int], int] = {}  # a counter's text, true value and update -> what it seemed
         self._due_at: int | None = None
+        self._gaps: dict[tuple[float, float, int], float] = {}  # two numbers and an update -> their seeming difference
         self._last_moment = max((update for one in self.options.pretences for update in one.values), default=0)
         self._record = Skipped()
-        self._forwards, self._paused_at = 0, 0.0
+        self._calls, self._paused_at = 0, 0.0
         importing.rewrite(self.options.files, self, self.observer.assignment)
 
     def after_backward(self) -> None:
-        self._forwards = 0
+        self._calls = 0
 
     def before_forward(self, forward: Forward, model: nn.Module, call: Call) -> None:
-        """Stops the run in an evaluation that would take long, such as one that draws 50,000 samples."""
-        if not self.update:
-            return
-        self._forwards, now = self._forwards + 1, time.monotonic()
-        self._paused_at = now if self._forwards == 1 else self._paused_at
-        if self._forwards > _MOST_FORWARDS or now - self._paused_at > _LONGEST_PAUSE:
-            self._record.too_long_at = users_location(self.observer.assignment.locator) or "an evaluation"
-            self.observer.stop_run()
+        self._stop_in_long_pause()
 
     def run_records(self, is_end: bool) -> Iterator[Kind]:
         yield self._record
+
+    def _stop_in_long_pause(self) -> None:
+        """Stops the run if the script stays busy for long without training.
+
+        An evaluation may draw 50,000 samples. Or a loop that was told to end may be started again and again by an outer
+        one. That is no hang, since it fetches batches, so no timeout would end it.
+        """
+        if not self.update:
+            return
+        self._calls, now = self._calls + 1, time.monotonic()
+        self._paused_at = now if self._calls == 1 else self._paused_at
+        if self._calls > _MOST_CALLS or now - self._paused_at > _LONGEST_PAUSE:
+            self._record.too_long_at = users_location(self.observer.assignment.locator) or "an evaluation"
+            self.observer.stop_run()
 
     def _pretence(self, site: str, *bounds: float) -> Pretence | None:
         if self.options.until and self.observer.step.number > self.options.until + 1:
@@ -198,13 +209,25 @@ class CounterSkipper(_Handler[SkipAhead]):
             self._due[text, value, self.update], self._due_at = seeming, self.update
         return seeming
 
-    def _outcome(self, site: str, form: Form, is_equality: bool, left: Any, right: Any, outcome: bool) -> bool:
+    def _outcome(self, site: str, form: Form, test: _Test, left: float, right: float) -> bool:
+        """A counter that has seemed to reach a limit seems so to every test of the same two numbers.
+
+        Otherwise `while step <= total:` would forever restart an inner loop that `if step > total: break` leaves.
+        """
         if form == "guard":
-            return outcome or self._due_at == self.update
+            return test(left, right) or self._due_at == self.update
         if (pretence := self._pretence(site, right, left)) and self._is_on(pretence):
             self._tell(site)
+            if form == "limit":
+                self._stop_in_long_pause()
+                # The counter comes up to the limit, and passes it only if this test needs that.
+                gaps = (left - right, 0, right - left)
+                gap = next((one for one in gaps if test(one, 0) == pretence.outcome), gaps[0])
+                self._gaps[left, right, self.update], self._gaps[right, left, self.update] = gap, -gap
             return pretence.outcome
-        return outcome
+        if form == "limit" and (left, right, self.update) in self._gaps:
+            return test(self._gaps[left, right, self.update], 0)
+        return test(left, right)
 
     def _turns(self, site: str, whole: range) -> Iterator[int]:
         pretence = self._pretence(site)
