@@ -228,14 +228,14 @@ def _told_once(of_a_job: list[Problem]) -> list[Problem]:
     problems: list[Problem] = []
     for problem in sorted(distinct.values(), key=lambda problem: _GRAVEST_FIRST.index(problem.label)):
         if cause := next((earlier for earlier in problems if _follows_from(problem, earlier)), None):
-            cause.details.append(f"The check {problem.title} reports the same cause [{problem.code}].")
+            cause.details.append(f"Also from {problem.title}: {problem.coded_headline}")
         else:
             problems.append(problem)
     return problems
 
 
 def _follows_from(problem: Problem, earlier: Problem) -> bool:
-    """Whether two findings have one cause: they name one line, or the later has none and names the same step's tensor.
+    """Whether two findings belong together: they name one line, or the later names only the same step's tensor.
 
     For example, `replicas` and `parity` both fail when a head was replaced after DDP wrapped the model.
     """

@@ -56,7 +56,7 @@ def test_one_cause_is_told_once_with_its_line_and_without_the_only_host(train):
     ran = train(["replicas", "parity"], **CASES["model.module(x)"][1])
     (problem,) = outline.problems(ran.summary)
     assert problem.details[0] == f"{line_of(ran.source, 'model.module')}: loss = F.cross_entropy(model.module(x), y)"
-    assert "parity:gradient_differs" in problem.details[-1]
+    assert "parity:gradient_differs" in problem.details[-1] and ran.finding("parity").message in problem.details[-1]
     assert ran.job.environment["host"] not in problem.as_text()
 
 
