@@ -107,6 +107,7 @@ def saving(option, path, load="optimizer.load_state_dict(moments)", save="optimi
         ("parser.add_argument('--resume', nargs='?', const=True, default=False)", "args.resume", "with --resume '{"),
         ("parser.add_argument('--load-from')", "args.load_from", "with --load-from '{checkpoint}'"),
         ("parser.add_argument('--start')", "args.start == 'resume' and 'last.pt'", "with --start=resume"),
+        ("parser.add_argument('--resume')", "args.resume == 'latest' and 'last.pt'", "with --resume=latest"),
     ],
 )
 def test_finds_out_how_the_script_resumes(train, option, path, how):
@@ -188,6 +189,12 @@ def test_a_checkpoint_that_is_saved_under_two_names_is_one_checkpoint(train):
     parts = saving("parser.add_argument('--resume')", "args.resume", "", "args")
     parts["after"] += "\n" + parts["after"].replace("last.pt", "a_much_longer_name_for_the_same_state.pt")
     assert train(["resume"], **parts).finding("resume").code == "restart_failed"
+
+
+def test_a_checkpoint_is_found_beside_a_larger_export(train):
+    parts = saving("parser.add_argument('--resume')", "args.resume")
+    parts["after"] += "\nif step == 3 and rank == 0: torch.save(torch.zeros(3000), 'export.pt')"
+    assert "the whole state" in train(["resume"], **parts).passed("resume")
 
 
 def test_reading_a_checkpoint_to_copy_it_is_no_resuming(train):

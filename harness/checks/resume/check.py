@@ -9,7 +9,15 @@ from harness.checks.resume.kills import restart_after_kills
 from harness.checks.resume.options import ResumeOptions
 from harness.checks.resume.other_world_size import restart_on_fewer_ranks
 from harness.checks.resume.records import OtherLoaded, RecordSaves
-from harness.checks.resume.restarts import Restarter, Way, checkpoints_in, files_of, find_saves, loads_of
+from harness.checks.resume.restarts import (
+    Restarter,
+    Way,
+    checkpoints_in,
+    distinct_checkpoints,
+    files_of,
+    find_saves,
+    loads_of,
+)
 from harness.evidence.run import Run
 from harness.judging.base import (
     RUN_INCOMPLETE,
@@ -104,8 +112,11 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
     way, restarted = next((one for one in broken if loads_of(one[1])), broken[0])
     how = f"with {shlex.join(way.option.words)}" if way.option.words else "in the same folder"
     crash = None if restarted.complete else blame(restarted, name_the_run=False)[0]
-    # Where the harness chose among several files, it may have given the script the wrong one.
-    is_right_file = not way.option.takes_path or len({one.size for one in checkpoints_in(files_of(went_on))}) == 1
+    # The script may have been given the wrong file, unless it has crashed on each of them.
+    crashed = (run for other, run in broken if other.option == way.option and not run.complete)
+    tried = {loaded.path for run in crashed for loaded in loads_of(run)}
+    saved = distinct_checkpoints(files_of(went_on), restarter.saves[0])
+    is_right_file = not way.option.takes_path or len(saved) == 1 or tried >= set(saved)
     if crash and loads_of(restarted) and way.option.is_explicit and is_right_file:
         cause, hint = crash.message, crash.hint or "Make the loading match the saving."
         if torch_messages.WEIGHTS_ONLY in cause:

@@ -33,7 +33,8 @@ from harness.judging.variants import Variant
 from harness.scenario.job import Job, Script
 
 _STEPS_COMPARED = 2
-_MOST_TRIES = 6
+_MOST_TRIES = 8
+_MOST_FILES = 3
 _TEXT = (".txt", ".json", ".jsonl", ".csv", ".yaml", ".yml", ".md", ".png", ".jpg", ".wav")
 
 
@@ -162,15 +163,30 @@ def checkpoints_in(files: list[SavedFile]) -> list[SavedFile]:
 def possible_paths(files: list[SavedFile], step: int) -> list[str]:
     """Returns what an option such as `--resume` may want: the largest file of the save, its folder, or the one above.
 
-    The folder comes first if the save put several different files there, as the Trainer does.
+    The folder comes first if the save put several different files there, as the Trainer does. Otherwise the next
+    largest files follow, since the largest may be an export of the whole model.
     """
-    own = [one for one in files if one.step == step] or files
-    if not (large := checkpoints_in(own)):
+    own = _of_save(files, step)
+    if not (large := distinct_checkpoints(files, step)):
         return []
-    file, folder = large[0].path, os.path.dirname(large[0].path)
+    file, folder = large[0], os.path.dirname(large[0])
     is_set = len({os.path.splitext(one.path)[1] for one in own if os.path.dirname(one.path) == folder}) > 2
     is_set |= file.endswith(".distcp")
-    return [folder, os.path.dirname(folder), file] if is_set else [file, folder, os.path.dirname(folder)]
+    if is_set:
+        return [folder, os.path.dirname(folder), file]
+    return [file, folder, os.path.dirname(folder), *large[1:_MOST_FILES]]
+
+
+def distinct_checkpoints(files: list[SavedFile], step: int) -> list[str]:
+    """Returns the paths of this save's large files, the largest first. Those of one size are taken for copies."""
+    by_size: dict[int, str] = {}
+    for one in checkpoints_in(_of_save(files, step)):
+        by_size.setdefault(one.size, one.path)
+    return list(by_size.values())
+
+
+def _of_save(files: list[SavedFile], step: int) -> list[SavedFile]:
+    return [one for one in files if one.step == step] or files
 
 
 def loads_of(run: Run) -> list[Loaded]:

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 import traceback
-import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -99,7 +98,7 @@ class CheckpointFileRecorder(_WriteListener[RecordCheckpointFiles]):
         root = view.root if (view := self.observer.assignment.view) else ""
         for path, step in list(self._steps.items()):
             if found := next(filter(os.path.isfile, [root + path, path]), None):
-                self._record.files.append(SavedFile(path=path, step=step, size=_size_of_contents(found)))
+                self._record.files.append(SavedFile(path=path, step=step, size=os.path.getsize(found)))
         self._record.options = find_options() if self.observer.assignment.rank == 0 else []
         yield self._record
 
@@ -166,13 +165,6 @@ def _entry(file: Any, locator: Locator) -> str:
     """A rename or a removal acts on a link itself, and not on the file that it leads to."""
     folder, name = os.path.split(os.path.abspath(os.fsdecode(file)))
     return os.path.join(_real(folder, locator), name)
-
-
-def _size_of_contents(path: str) -> int:
-    """`torch.save` writes a zip archive that repeats the file's name, so its size changes with that name."""
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return sum(entry.file_size for entry in archive.infolist())
-    return os.path.getsize(path)
 
 
 def _wait_for_background_saves() -> None:

@@ -21,8 +21,8 @@ def find_options() -> list[ResumeOption]:
     """Returns the likeliest first. Each is only a guess, until the script is seen to read its checkpoint.
 
     A declared option counts, such as `--resume`. So does a setting that is compared with the word, as in
-    `init_from == "resume"`. Failing those, so does a setting that the script reads, such as
-    `args.resume_from_checkpoint`, since a library may have declared it.
+    `init_from == "resume"`, or `args.resume == "latest"`. Failing those, so does a setting that the script reads, such
+    as `args.resume_from_checkpoint`, since a library may have declared it.
     """
     trees = list(_users_sources())
     nodes = [node for tree in trees for node in ast.walk(tree)]
@@ -67,6 +67,9 @@ def _compared(node: ast.AST) -> Iterator[ResumeOption]:
     match node:
         case ast.Compare(left=ast.Name(id=name) | ast.Attribute(attr=name), comparators=[ast.Constant(value="resume")]):
             yield ResumeOption(words=[f"--{name}=resume"], is_explicit=True)
+        case ast.Compare(left=ast.Attribute(attr=name), comparators=[ast.Constant(value="latest" | "auto" as word)]):
+            if _EXPLICIT.fullmatch(name):
+                yield ResumeOption(words=[f"--{name}={word}"], is_explicit=True)
 
 
 def _read(node: ast.AST, uses_hydra: bool) -> Iterator[ResumeOption]:
