@@ -114,7 +114,9 @@ class Ended(Record):
     refused_path: str | None = None  # of a write that the view could not take
     wants_gpu: bool = False  # the failure came from code that needs one, or from a test for one
     wants_nccl: bool = False  # gloo refused a call while it stood in for NCCL
-    lacks_name: bool = False  # an import failed, or a module or DDP's wrapper has no such attribute
+    # A run of any length meets it: an import failed, a module or DDP's wrapper has no such attribute, or torch.load
+    # refused an object.
+    is_unavoidable: bool = False
     lacks_item: bool = False  # `next` met the end of an iterator, and the script did not expect one
     position: Position | None = None
     peak_memory: int | None = None  # bytes: CUDA's allocator peak, or resident memory

@@ -137,7 +137,7 @@ def _may_follow_from_shortening(run: Run) -> bool:
     if run.complete:
         return not all(rank.steps for rank in run.ranks)
     is_crash = blame(run)[0].code in ("rank_raised", "rank_exited", "rank_killed", "timeout")
-    is_certain = any(rank.ended and rank.ended.lacks_name for rank in run.ranks)
+    is_certain = any(rank.ended and rank.ended.is_unavoidable for rank in run.ranks)
     return is_crash and not (is_certain and _reached(run, "epoch_ends"))
 
 

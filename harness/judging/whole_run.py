@@ -126,7 +126,7 @@ def _planned(job: Job, runs: Runs, counted: Variant, run: Run) -> WholeRun | Non
 
 def _may_follow_from_skipping(run: Run) -> bool:
     """Skipping ahead cannot make collectives mismatch, since all ranks skip alike. Nor can it make an import fail."""
-    if run.complete or any(rank.ended and rank.ended.lacks_name for rank in run.ranks):
+    if run.complete or any(rank.ended and rank.ended.is_unavoidable for rank in run.ranks):
         return False
     return blame(run)[0].code in ("rank_raised", "rank_exited", "rank_killed", "timeout")
 

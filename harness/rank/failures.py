@@ -8,6 +8,7 @@ from types import ModuleType
 
 from torch.nn.parallel import DistributedDataParallel
 
+from harness import torch_messages
 from harness.evidence.assignment import Assignment
 from harness.evidence.run import Ended
 from harness.rank.gpu_needs import NotOnGloo, wants_gpu
@@ -17,6 +18,7 @@ LONGEST_MESSAGE = 2000
 
 def report(assignment: Assignment, error: BaseException) -> Ended | None:
     """Prints the exception as Python would, and returns the rank's final event. That is None for exit code 0."""
+    error = _behind_exit(error)
     if not isinstance(error, SystemExit):
         if isinstance(error, subprocess.CalledProcessError) and (said := error.stderr or error.output):
             print(os.fsdecode(said), file=sys.stderr)  # the script captured it, and the exception does not show it
@@ -42,9 +44,18 @@ def describe(assignment: Assignment, error: BaseException) -> Ended:
         position=position,
         wants_gpu=wants_gpu(error, frames),
         wants_nccl=any(isinstance(one, NotOnGloo) for one in (error, error.__cause__)),
-        lacks_name=_lacks_name(error),
+        is_unavoidable=_lacks_name(error) or torch_messages.WEIGHTS_ONLY in message,
         lacks_item=any(isinstance(one, StopIteration) for one in (error, error.__cause__)),
     )
+
+
+def _behind_exit(error: BaseException) -> BaseException:
+    """Returns the exception that a function caught only to exit with a bare error code, as Hydra's `main` does."""
+    caught = error.__context__
+    if not (isinstance(error, SystemExit) and isinstance(error.code, int) and error.code):
+        return error
+    *_, (exiting, _) = traceback.walk_tb(error.__traceback__)
+    return caught if caught and caught.__traceback__ and caught.__traceback__.tb_frame is exiting else error
 
 
 def _lacks_name(error: BaseException) -> bool:

@@ -70,6 +70,12 @@ def test_slow_script_that_makes_progress_is_not_hung(train):
     train(["finite"], {"timeout": 4}, after=evaluation).passed("liveness")
 
 
+def test_an_exception_that_is_caught_only_to_exit_is_named(train):
+    ran = train(["liveness"], before="try:\n    {1: 1}[step]\nexcept KeyError:\n    sys.exit(1)")
+    finding = ran.finding("liveness")
+    assert (finding.location, "KeyError: 2" in finding.message) == (line_of(ran.source, "[step]"), True)
+
+
 def test_error_on_every_rank_blames_none(train):
     finding = train(["liveness"], init="import no_such_module").finding("liveness")
     assert "ModuleNotFoundError" in finding.message

@@ -86,6 +86,13 @@ def test_a_seed_that_is_lost_during_training_fails_the_default_checks(run):
     assert finding.severity == "error" and "gives torch a new seed" in finding.hint
 
 
+@pytest.mark.slow
+def test_a_script_that_cannot_load_its_best_checkpoint_at_the_end_fails(train):
+    end = "torch.save(net, f'best-{rank}.pt'); torch.load(f'best-{rank}.pt')"
+    finding = endless(train, "", end=end).finding("liveness")
+    assert finding.code == "rank_raised" and "Weights only load failed" in finding.message
+
+
 def nested_loops(run, outer_test, batches):
     source = f"""
         import itertools, torch, torch.distributed as dist
