@@ -189,9 +189,10 @@ class Recording:
             return None
         for pair in zip(traced.run.ranks, replayed.ranks, strict=False):
             calls, others = (
-                [call for call in operators.traced(one, step).calls if not call.in_backward] for one in pair
+                [call for call in operators.traced(one, step).calls if not (call.in_backward or call.in_loader)]
+                for one in pair
             )
-            # What precedes the model is loading, which the replay replaces.
+            # The replay replaces what a loader does, and so it does with whatever else precedes the model.
             start = next((index for index, call in enumerate(calls) if call.module), 0)
             loading = {call.location for call in calls[:start]} - {call.location for call in calls[start : start + 1]}
             kept = [call for call in calls if call.module or call.location not in loading]

@@ -51,3 +51,19 @@ def test_the_first_in_which_a_rank_leaves_its_copy(train):
     assert ran.summary.exit_code, str(ran)
     assert "Between rank 1 and its replay" in (hint := ran.job.check("parity").findings[0].hint)
     assert f"aten.mul.Tensor in 1 (Odd) at {line_of(ran.source, 'return masked')}" in hint
+
+
+@pytest.mark.slow
+def test_random_transforms_in_the_loader_are_not_blamed(train):
+    data = """
+        class Noisy(TensorDataset):
+            def __getitem__(self, index):
+                return augment(features[index]), labels[index]
+        class Augment(nn.Module):
+            def forward(self, row):
+                return row + torch.randn(6)
+        augment, sampler = Augment(), DistributedSampler(labels)
+        loader = DataLoader(Noisy(labels), 12, sampler=sampler)
+    """
+    ran = train(["parity"], data=data, net=NET.format("h * (1 + rank)"), seed="torch.manual_seed(rank)")
+    assert "aten.mul.Tensor in 1 (Odd)" in ran.job.check("parity").findings[0].hint

@@ -98,7 +98,7 @@ def of_settings(trial: Trial, step: Measured) -> Finding | None:
     what = _SETTINGS.get(key, f"the optimizer's {key}")
     theirs, ours = next((one, other) for one, other in zip(own, reference, strict=True) if one != other)
     digits = next((count for count in range(3, 17) if f"{theirs:.{count}g}" != f"{ours:.{count}g}"), 17)
-    factor = f", a factor of {theirs / ours:.4g}" if ours else ""
+    factor = f", a factor of {theirs / ours:.4g}" if ours and digits <= 4 else ""
     finding = Finding(
         code="learning_rate_differs" if key in _SETTINGS else "weights_differ",
         message=(

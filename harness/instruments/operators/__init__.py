@@ -17,6 +17,7 @@ class Operator(Record):
     location: str | None = None
     module: str | None = None
     in_backward: bool = False
+    in_loader: bool = False
     inputs: int = 0  # digests
     outputs: int = 0
 

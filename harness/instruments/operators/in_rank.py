@@ -150,9 +150,10 @@ class OperatorTracer(Listener[TraceOperators]):
             location = users_location(self.observer.assignment.locator)
             # Autograd has made the operator's node by now.
             self._of_nodes.setdefault(torch_compat.next_node_number.value() - 1, (location, module))
-        self._calls.append(Operator(name=name, location=location, in_backward=in_backward()))
+        call = Operator(name=name, location=location, in_backward=in_backward(), in_loader=self.observer.is_loading)
+        self._calls.append(call)
         self._modules.append(None if module is None else weakref.ref(module))
-        return self._calls[-1]
+        return call
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
