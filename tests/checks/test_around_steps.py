@@ -127,6 +127,12 @@ def test_a_count_of_tokens_is_that_of_one_process(train, count, codes):
     assert ([one.code for one in check.findings], check.status == "fail") == (codes, codes == ["overcounted"])
 
 
+def test_a_rank_s_own_count_may_stand_beside_the_total(train):
+    after = "seen += x.numel()\nif rank == 0: print({'tokens': seen, 'total_tokens': seen * world})"
+    ran = train(["evaluation"], setup="seen = 0", after=after)
+    assert ran.passed("evaluation") and not ran.job.check("evaluation").findings
+
+
 @pytest.mark.parametrize(
     ("setup", "count", "status", "said"),
     [

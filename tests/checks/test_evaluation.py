@@ -60,6 +60,57 @@ def test_a_wrong_number_and_its_cause(evaluate, reduce, code):
 
 
 @pytest.mark.slow
+def test_a_number_that_is_half_in_one_evaluation_only_is_no_wrong_denominator(train):
+    after = """
+        if step % 4 == 0:
+            losses = []
+            with torch.no_grad():
+                for x, y in DataLoader(dataset, 24, sampler=range(rank, 96, world)):
+                    dist.all_reduce(value := F.cross_entropy(net(x), y))
+                    losses.append(value / world)
+            # It stands for a statistic that depends on the batches, such as their median.
+            print(f"median {sum(losses) / len(losses) * (len(losses) / 4 if step == 4 else 1):.4f}")
+    """
+    assert train(["evaluation"], after=after).unverified("evaluation") == "other_samples"
+
+
+@pytest.mark.slow
+def test_metrics_are_paired_in_whatever_order_they_are_printed(evaluate):
+    report = "print('val', *[f'loss: {result:.4f} ({result:.4f})', 'lr: 0.1'][::1 if world > 1 else -1])"
+    assert evaluate(report=report).passed("evaluation")
+    wrong = evaluate(report=report, reduce="result = totals[0] / totals[1]")
+    assert wrong.finding("evaluation").code == "never_reduced"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "seconds",
+    [
+        "0.01 + 0.01 * (abs(net[0].weight.sum().item()) % 1 > 0.5)",  # stands for jitter in the last digit
+        "time.time() - started + 0.04 * (net[0].weight.abs().max().item() > 0.6)",
+    ],
+)
+def test_a_duration_that_matches_by_chance_is_no_evidence(evaluate, seconds):
+    ran = evaluate(report=f"started = time.time(); print(f'done in {{{seconds}:.2f}} s')")
+    assert ran.unverified("evaluation") == "no_numbers"
+
+
+@pytest.mark.slow
+def test_the_ranks_and_one_process_may_call_the_model_from_different_lines(train):
+    after = """
+        if step % 4 == 0 and rank == 0:
+            with torch.no_grad():
+                for x, y in DataLoader(dataset, 96):
+                    if world > 1:
+                        logits = model.module(x)
+                    else:
+                        logits = model(x)
+            print(f"loss {F.cross_entropy(logits, y):.5f}")
+    """
+    assert train(["evaluation"], after=after).passed("evaluation").startswith("one process reproduced 2 numbers")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "report",
     [

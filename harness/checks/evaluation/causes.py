@@ -1,6 +1,7 @@
 """Why rank 0 reports another number than one process does."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -77,7 +78,7 @@ def _cause_on_other_parts(copies: ReferenceRuns, mismatch: Mismatch) -> Cause | 
     return _off_by(factor) if any(mismatch.is_given_by(one, factor) for one in (as_ranks, as_first)) else None
 
 
-def find_cause(copies: ReferenceRuns, mismatch: Mismatch) -> Cause | None:
+def find_cause(copies: ReferenceRuns, mismatch: Mismatch, pairs: Sequence[Mismatch]) -> Cause | None:
     """Returns why rank 0's number differs, or None if one process cannot be shown to have done the same work.
 
     One process evaluates twice more, on all the ranks' batches and on rank 0's alone. The first of these rules that
@@ -85,7 +86,8 @@ def find_cause(copies: ReferenceRuns, mismatch: Mismatch) -> Cause | None:
 
     - The ranks together saw less than three quarters of the set: samples were left out.
     - The ranks' batches give their number: the batching explains it, as with a DistributedSampler's padding.
-    - The number is off by the world size: a total and its count cover different ranks.
+    - The number is off by the world size, and about so in all `pairs` of its place: a total and its count cover
+      different ranks. One evaluation could be chance, as with a median accuracy of 25 against 50.
     - No collective ran, or rank 0's batches give the number: it was never reduced.
     - Otherwise it is usually a plain mean of the ranks' means, which cover different numbers of samples.
     """
@@ -107,8 +109,10 @@ def find_cause(copies: ReferenceRuns, mismatch: Mismatch) -> Cause | None:
     is_reduced = was_reduced(ranks[0], mismatch.reported)
     if is_reduced and mismatch.is_given_by(as_ranks):
         return _of_batches(seen, shares, whole)
+    same_number = [one for one in pairs if one.place == mismatch.place and (one.reported.value or one.expected.value)]
     for factor in (world_size, 1 / world_size):
-        if is_reduced and any(mismatch.is_given_by(one, factor) for one in (alone, as_ranks)):
+        is_steady = all(_nearest_factor(one) == factor for one in same_number if one.alone.key != alone.key)
+        if is_reduced and is_steady and any(mismatch.is_given_by(one, factor) for one in (alone, as_ranks)):
             return _off_by(factor)
     if shares[0] < whole and (not is_reduced or mismatch.is_given_by(as_first)):
         return _never_reduced(seen, is_reduced)

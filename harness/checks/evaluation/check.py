@@ -75,7 +75,9 @@ def _judge_evaluations(job: Job, runs: Runs, run: Run) -> Judging:
     places = _numbers_that_differ(alone, perturbed)
     pairs = [pair for one in evaluations for pair in _pairs(copies.on_all_ranks(one.key), alone, places)]
     wrong = [pair for pair in pairs if not pair.is_given_by(pair.alone)]
-    matched = len(pairs) - len(wrong)
+    # A match proves nothing if scrambled weights match too, as a rounded duration does: 0.01 s against 0.02 s.
+    telling = {pair.place for pair in pairs if not pair.is_given_by(perturbed.get(pair.alone.key))}
+    matched = sum(pair.is_given_by(pair.alone) and pair.place in telling for pair in pairs)
     if matched:  # a rank may print its own number, provided that the number for the whole set is printed too
         wrong = [mismatch for mismatch in wrong if not mismatch.is_said_to_be_one_ranks()]
     findings: dict[str, Finding] = {}
@@ -83,7 +85,7 @@ def _judge_evaluations(job: Job, runs: Runs, run: Run) -> Judging:
     for mismatch in _caused_by_outputs_alone(copies, wrong, alone, perturbed):
         if is_right_for_ranks_stream(copies, mismatch):
             matched += 1
-        elif not (cause := find_cause(copies, mismatch)):
+        elif not (cause := find_cause(copies, mismatch, pairs)):
             unexplained.append(mismatch)
         elif cause.code not in findings:
             findings[cause.code] = _finding(mismatch, cause)
@@ -99,7 +101,7 @@ def _judge_evaluations(job: Job, runs: Runs, run: Run) -> Judging:
         if not alone:
             message = "run as one process, the script reached no evaluation"
             return unverified("no_reference", message, "The script must also run with WORLD_SIZE=1.")
-        message = "no printed number depends on the evaluation's outputs"
+        message = "no number that rank 0 and one process both print was seen to depend on the evaluation's outputs"
         return nothing_to_judge(job, "no_numbers", message, "Print or log the metric on rank 0.")
     headline = f"one process reproduced {wording.count(matched, 'number')} that rank 0 reported"
     if not matched:

@@ -1,6 +1,7 @@
 """Holds the counts of samples or tokens that rank 0 reports to those of one process."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -42,22 +43,31 @@ def judge_counts(job: Job, runs: Runs, run: Run) -> Counts:
     counts, expected = Counts(), _growth_per_sample(alone) if alone else {}
     if alone and not alone.complete and growth.keys() - expected.keys():
         counts.failed_run = unanswered(alone, "what one process counts")
+    right = [label for label in growth.keys() & expected.keys() if _is_near(growth[label] / expected[label], 1)]
     for label in growth:
         if label not in expected:
             counts.undecided.append(f'The count "{label}" was not checked, since one process did not report it.')
             continue
         ratio = growth[label] / expected[label]
         divisors = (one for one in range(2, job.world_size + 1) if not job.world_size % one)
-        if _is_near(ratio, 1):
+        if label in right:
             counts.agreed += 1
         elif factor := next((one for one in divisors if _is_near(max(ratio, 1 / ratio), one)), None):
-            counts.findings.append(_finding(label, run.ranks[0][ReportedCounts].by_label[label][-1], factor, ratio > 1))
+            # A rank's own "tokens" may stand beside "total_tokens".
+            if ratio > 1 or not any(_words(label) & _words(other) for other in right):
+                counts.findings.append(
+                    _finding(label, run.ranks[0][ReportedCounts].by_label[label][-1], factor, ratio > 1)
+                )
         else:
             counts.undecided.append(
                 f'The count "{label}" grows {ratio:.2g} times as fast for each sample as in one process. '
                 "The number of ranks does not explain that, so it may count something else."
             )
     return counts
+
+
+def _words(label: str) -> set[str]:
+    return set(re.findall("[a-z]+", label.lower()))
 
 
 def _is_near(ratio: float, whole: int) -> bool:

@@ -12,7 +12,9 @@ _NOT_COMPARED = re.compile(r"\x1b\[[\d;]*\w|\d{2,4}[-/]\d\d[-/]\d{2,4}|\d+:\d\d(
 _RANK_LABEL = re.compile(r"(?i)(?:rank|gpu|cuda|process|proc|worker|device|node)\W{0,3}(\d+)\b(?!\.\d)")
 _LOCAL_LABEL = re.compile(r"(?i)(?<![^\s(\[{'\",])(?:[a-z]+_)*local(?:_[a-z]+)*(?![^\s)\]:='\"])")  # and not in a path
 
-NumberKey = tuple[str, int, int]  # a line without its numbers, which such line it is, and which number in it
+_WORD = re.compile(r"[^\W\d][\w/@-]*")
+
+NumberKey = tuple[str, int, str]  # the form of a line, which such line it is, and the name of a number in it
 
 
 @dataclass(frozen=True)
@@ -73,18 +75,34 @@ class Mismatch:
 def numbers_of(evaluated: Evaluated | None) -> dict[NumberKey, PrintedNumber]:
     """Returns the numbers that were printed after an evaluation, keyed so that they can be found in another run.
 
-    The 0.91 in the first line like "loss 0.53 acc 0.91" has the key ("loss#acc#", 1, 1). Dates and times are left out.
+    Dates and times are left out.
     """
     found: dict[NumberKey, PrintedNumber] = {}
     seen: Counter[str] = Counter()
     for line in (line for one in (evaluated.passes if evaluated else ()) for line in one.lines):
         text = _NOT_COMPARED.sub("", line.text)
-        seen[form := "".join(_NUMBER.sub("#", text).split())] += 1
-        for index, (number, label) in enumerate(zip(_NUMBER.findall(text), _NUMBER.split(text), strict=False)):
-            found[form, seen[form], index] = PrintedNumber(
+        labels = _NUMBER.split(text)
+        form, names = _form_and_names(labels)
+        seen[form] += 1
+        for number, label, name in zip(_NUMBER.findall(text), labels, names, strict=False):
+            found[form, seen[form], name] = PrintedNumber(
                 number, " ".join(text.split()), label, line.collectives, line.location
             )
     return found
+
+
+def _form_and_names(labels: list[str]) -> tuple[str, list[str]]:
+    """Returns what identifies a line, and a name for each of its numbers, from the texts between those.
+
+    Metrics may come in another order in another run, so a number is named after the last word before it: the numbers
+    of "loss: 0.53 (0.61) acc: 0.91" are "loss", "loss+" and "acc". If two would share a name, their order counts.
+    """
+    names: list[str] = []
+    for label in labels[:-1]:
+        names.append(words[-1] if (words := _WORD.findall(label)) else f"{''.join(names[-1:])}+")
+    if len(set(names)) < len(names):
+        return "".join("#".join(labels).split()), list(map(str, range(len(names))))
+    return " ".join(sorted([*_WORD.findall(" ".join(labels)), *names])), names
 
 
 def was_reduced(evaluated: Evaluated, number: PrintedNumber) -> bool:

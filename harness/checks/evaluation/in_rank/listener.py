@@ -77,7 +77,7 @@ class EvaluationListener(Listener[InstrumentT]):
     def before_evaluation_forward(self, evaluation: Evaluation, model: nn.Module, call: Call) -> None:
         if evaluation not in self._passes and (self.current or not self._is_evaluating):
             self._read_log_files()
-        self.begin_evaluation()
+        self.begin_evaluation(evaluation)
         if not (current := self.current):
             return
         collectives = self.observer.groups.collectives()
@@ -106,12 +106,15 @@ class EvaluationListener(Listener[InstrumentT]):
             self.after_evaluations()
         return iter(())
 
-    def begin_evaluation(self) -> None:
-        """Sets `current`, unless an evaluation is going already."""
+    def begin_evaluation(self, evaluation: Evaluation) -> None:
+        """Sets `current`, unless an evaluation is going already.
+
+        It is known by the line of its loop, since ranks may call `model.module(x)` where one process calls `model(x)`.
+        """
         if self._is_evaluating:
             return
         self._is_evaluating, self._passes, self._weight_sets = True, {}, {}
-        self._counts[line := users_line()] += 1
+        self._counts[line := evaluation.epoch.site if evaluation.epoch else users_line()] += 1
         number = sum(min(count, _MOST_AT_ONE_LINE) for count in self._counts.values())
         if self._counts[line] <= _MOST_AT_ONE_LINE and number <= _MOST_EVALUATIONS:
             self.current = Evaluated(

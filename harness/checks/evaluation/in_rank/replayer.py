@@ -24,9 +24,9 @@ from harness.rank import names, sizes, tensors
 from harness.rank.hooks.events import Call, Epoch, Evaluation, Fetch, Forward
 from harness.rank.patching import Function, Patch
 
-_SECONDS_A_FORWARD = 1.37  # that the clock jumps
+_SECONDS_A_FORWARD, _SECONDS_A_READING = 1.37, 0.13  # that the clock jumps
 _CLOCKS = Patch(
-    "One replay shifts the clocks, to show which printed numbers follow them.",
+    "The replays of an evaluation shift the clocks, to show which printed numbers follow them.",
     "time:time,perf_counter,monotonic,process_time",
     changes=True,
 )
@@ -45,11 +45,10 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
         self._awaited = set(self.options.numbers)
         self._perturbed: list[tuple[Tensor, Tensor]] = []
         self._given: weakref.WeakKeyDictionary[Epoch, Iterator[list[int]]] = weakref.WeakKeyDictionary()
-        self._seconds = 0.0
+        self._seconds = self._shift = 0.0
         wanted = self._variant.ranks_inputs
         self._inputs = RecordedInputs(self._folder, self.options.numbers.values(), wanted) if wanted else None
-        if self._variant.other_history:
-            _CLOCKS.wrap(lambda read: read() + self._seconds)
+        _CLOCKS.wrap(self._read_clock)
         if self._variant.batches:
             _LENGTH.wrap(self._length)
 
@@ -74,7 +73,7 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
 
     def before_evaluation_forward(self, evaluation: Evaluation, model: nn.Module, call: Call) -> None:
         if self._inputs and not evaluation.epoch:
-            self.begin_evaluation()
+            self.begin_evaluation(evaluation)
             if self.current and (number := self.options.numbers.get(self.current.key)):
                 self._inputs.replace_arguments(number, [call.args, call.kwargs])
         super().before_evaluation_forward(evaluation, model, call)
@@ -113,6 +112,12 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
         self._awaited.discard(evaluated.key)
         if not self._awaited:
             self.observer.last_step = self.observer.step.number
+
+    def _read_clock(self, read: Function) -> Any:
+        """Each reading in an evaluation moves the clock on, so that no duration equals the ranks' by chance."""
+        if self.current and self.observer.is_listening and not self.observer.is_loading:
+            self._shift += _SECONDS_A_READING * (1 + self._variant.other_history)
+        return read() + self._shift + self._seconds * self._variant.other_history
 
     def _perturb(self, part: Tensor, whole: Tensor) -> None:
         self._perturbed.append((part, whole))
