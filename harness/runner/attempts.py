@@ -166,14 +166,15 @@ def _decide_on_stand_in(request: Request, start: Start, latest: dict[Purpose, At
     """
     first = latest["first"].run
     wants_cuda = cuda.may_want_cuda(first)
-    if not (wants_cuda or cuda.lost_mixed_precision(first)):
+    if not (wants_cuda or cuda.lost_mixed_precision(first) or cuda.trains_apart(first)):
         return Settled(first, start)
     if "stand-in" not in latest:
         return replace(start, purpose="stand-in", maps_cuda=True)
     stood_in = latest["stand-in"].run
     used = cuda.mapped(stood_in)
-    if not wants_cuda:  # it trained, but without its mixed precision
-        is_needed = stood_in.complete and any(rank.steps for rank in stood_in.ranks)
+    if not wants_cuda:  # it trained, but without its mixed precision or without keeping the ranks together
+        is_better = cuda.lost_mixed_precision(first) or not cuda.trains_apart(stood_in)
+        is_needed = is_better and stood_in.complete and any(rank.steps for rank in stood_in.ranks)
     elif first.complete or first.inability or cuda.is_about_cuda(first):
         is_no_better = stood_in.complete and first.complete and cuda.may_want_cuda(stood_in) and not used.was_used
         is_needed = (used.was_asked or used.was_used or start.spawning is not None) and not is_no_better

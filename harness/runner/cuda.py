@@ -6,6 +6,8 @@ from dataclasses import replace
 from harness import torch_messages
 from harness.evidence.run import Ended, Run
 from harness.instruments.cuda_on_cpu import CudaAmp, CudaMapped
+from harness.instruments.weights import Weights
+from harness.judging.ranks import tensors_of
 
 
 def may_want_cuda(run: Run) -> bool:
@@ -21,6 +23,22 @@ def may_want_cuda(run: Run) -> bool:
     if not any(rank.steps for rank in run.ranks):
         return run.complete or bool(_failures(run))
     return len(run.ranks) > 1 and not any(rank.overview.communicated for rank in run.ranks)
+
+
+def trains_apart(run: Run) -> bool:
+    """Whether the ranks trained models of their own, without DDP: no weight that the steps changed is equal on two.
+
+    A script may do so only when it finds no GPU, as with `if not torch.cuda.is_available(): strategy = "single"`.
+    """
+    if len(run.ranks) < 2 or not run.complete or not all(rank.steps for rank in run.ranks):
+        return False
+    one, other = run.ranks[:2]
+    if any(step.ddp_synced is not None for step in one.steps) or any(info.sharded for info in tensors_of(one).values()):
+        return False
+    initial = one.steps[0][Weights].initial
+    ours, theirs = (rank.steps[-1][Weights].parameters for rank in (one, other))
+    trained = [name for name in initial.keys() & ours.keys() & theirs.keys() if ours[name] != initial[name]]
+    return bool(trained) and all(ours[name] != theirs[name] for name in trained)
 
 
 def lost_mixed_precision(run: Run) -> bool:

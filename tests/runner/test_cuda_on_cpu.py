@@ -58,6 +58,14 @@ def test_script_that_needs_a_real_gpu_is_unverified(train):
     assert train(["replicas"], setup="torch.cuda.CUDAGraph()").unverified("replicas") == "needs_cuda"
 
 
+def test_script_that_keeps_its_ranks_together_only_on_gpus(train):
+    wrap, after = "model = DDP(net.cuda()) if torch.cuda.is_available() else net", "dist.barrier()"
+    ran = train(["replicas"], wrap=wrap, after=after)
+    assert ran.passed("replicas") and ran.job.environment["cuda_mapped_to_cpu"]
+    ran = train(["replicas"], wrap="model = net.cuda() if torch.cuda.is_available() else net", after=after)
+    assert ran.finding("replicas").code == "replicas_differ" and not ran.job.environment.get("cuda_mapped_to_cpu")
+
+
 ON = {"cuda_on_cpu": True}
 
 
