@@ -267,6 +267,28 @@ def test_rate_that_follows_the_world_size_is_a_warning_with_a_fixed_per_rank_bat
     assert train(["parity"], optimizer=optimizer).finding("parity").code == "learning_rate_differs"
 
 
+def test_rate_that_scales_linearly_may_decay_to_a_fixed_floor(train):
+    before = "optimizer.param_groups[0]['lr'] = 1e-6 + 0.01 * world * (step < 3) * 100 + 1e-9 * world"
+    ran = train(["parity"], **FIXED_BATCH, before=before)
+    assert "linear scaling rule" in ran.passed("parity") and not warnings(ran)
+
+
+def test_one_process_that_accumulates_more_batches_of_changing_length(train):
+    parts = {
+        "data": "batches = [(features[n:n + 4 + n], labels[n:n + 4 + n]) for n in range(16)]\n"
+        "loader = DataLoader(batches, None, sampler=range(rank, 16, world))",
+        "epoch": "",
+        "loss": "",
+        "before": "if step % (4 // world) == 1: gradients = []",
+        "backward": "(nn.functional.log_softmax(model(x), 1).gather(1, y[:, None].expand(len(y), 3)) - F.one_hot(y, 3))"
+        ".mean().div(4 // world).backward()\ngradients.append([p.grad.clone() for p in net.parameters()])",
+        "update": "if step % (4 // world) == 0:\n"
+        "    for p, *parts in zip(net.parameters(), *gradients): p.grad = sum(parts)\n"
+        "    optimizer.step()",
+    }
+    assert train(["parity"], **parts).passed("parity")
+
+
 def test_schedule_by_the_loader_s_length_is_no_warning(train):
     setup = "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * len(loader))"
     ran = train(["parity"], **FIXED_BATCH, setup=setup, after="schedule.step()")

@@ -179,9 +179,11 @@ def conclude(trial: Trial, rounds_alike: bool = False) -> Conclusion:
     comparable.mark_incomparable_steps(trial, steps, base.value)
     limits.set_limits(trial, steps, base, measures_noise=not rounds_alike)
     found = Conclusion(trial, steps, base)
+    # A rate that follows the linear scaling rule may still warm up from a fixed value, or decay to one.
+    scales_linearly = any(findings.scales_linearly(trial, step) for step in steps)
     for step in steps:
         of_gradients, of_settings = findings.of_gradients(trial, step, base), findings.of_settings(trial, step)
-        if of_settings and of_settings.severity == "warning":
+        if of_settings and of_settings.severity == "warning" and not scales_linearly:
             found.warnings = found.warnings or [of_settings]
         errors = (
             findings.of_weights(step, between_steps=True),

@@ -205,6 +205,10 @@ def replay_on_copies(recording: Recording) -> Trial:
     for one, own in zip(trial.reference.ranks[0].steps, trial.ranks.ranks[0].steps, strict=False):
         if one[Replayed].needs_repeats(own.backward_passes):
             return trial.again("copies", recording.steps, repeats=one.backward_passes // own.backward_passes)
+    # A copy that accumulates on may crash before its step can show that, if the rank's batches differ in shape.
+    copy, first = trial.reference.ranks[0], trial.ranks.ranks[0].steps[0]
+    if not copy.steps and copy.overview.passes_since_step >= first.backward_passes > 0:
+        return trial.again("copies", recording.steps, repeats=trial.shares)
     return trial
 
 
