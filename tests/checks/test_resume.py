@@ -107,6 +107,7 @@ def saving(option, path, load="optimizer.load_state_dict(moments)", save="optimi
         ("parser.add_argument('--resume', nargs='?', const=True, default=False)", "args.resume", "with --resume '{"),
         ("parser.add_argument('--load-from')", "args.load_from", "with --load-from '{checkpoint}'"),
         ("parser.add_argument('--start')", "args.start == 'resume' and 'last.pt'", "with --start=resume"),
+        ("parser.add_argument('--from_resume', type=int, default=0)", "args.from_resume and 'last.pt'", "with --from"),
         ("parser.add_argument('--resume')", "args.resume == 'latest' and 'last.pt'", "with --resume=latest"),
     ],
 )
@@ -195,6 +196,34 @@ def test_a_checkpoint_is_found_beside_a_larger_export(train):
     parts = saving("parser.add_argument('--resume')", "args.resume")
     parts["after"] += "\nif step == 3 and rank == 0: torch.save(torch.zeros(3000), 'export.pt')"
     assert "the whole state" in train(["resume"], **parts).passed("resume")
+
+
+def test_a_script_that_fails_on_the_file_that_it_chose_from_the_folder(train):
+    parts = saving("parser.add_argument('--resume')", "args.resume and args.resume + '/last.pt'", "moments['absent']")
+    parts["after"] += "\nif step == 3 and rank == 0: [torch.save(torch.zeros(900 + n), f'{n}.pt') for n in range(4)]"
+    assert train(["resume"], **parts).finding("resume").code == "restart_failed"
+
+
+def test_weights_that_are_saved_in_16_bits_are_said_to_be_rounded(train):
+    parts = saving("parser.add_argument('--resume')", "args.resume")
+    parts["after"] = parts["after"].replace("net.state_dict()", "{k: v.half() for k, v in net.state_dict().items()}")
+    (warning,) = train(["resume"], **parts).job.check("resume").findings
+    assert warning.message.endswith("does not bring back the exact weights") and "16 bits" in warning.hint
+
+
+@pytest.mark.parametrize(("use_cpu", "reason"), [(False, None), (True, "restart_failed")])
+def test_a_trainer_that_only_the_harness_put_on_the_cpu_can_load_onto_its_device(train, use_cpu, reason):
+    option = f"""parser.add_argument('--resume')
+        class Trainer:
+            args = argparse.Namespace(use_cpu={use_cpu})
+            def load(self, path): return torch.load(path, map_location=torch.device('cpu:0'))"""
+    parts = saving(option, "args.resume", "optimizer.load_state_dict(Trainer().load(path)[2])")
+    assert train(["resume"], **parts).job.check("resume").reason == reason
+
+
+def test_a_save_that_the_script_tests_before_it_trains_is_not_called_the_user_s(train):
+    parts = saving("torch.save(0, f'last{rank}.pt'); torch.load(f'last{rank}.pt')", "None")
+    assert train(["resume", "finite"], **parts).job.check("resume").reason == "no_way_to_resume"
 
 
 def test_reading_a_checkpoint_to_copy_it_is_no_resuming(train):

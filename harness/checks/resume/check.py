@@ -112,11 +112,12 @@ def _restart(restarter: Restarter, went_on: Run, options: ResumeOptions) -> Comp
     way, restarted = next((one for one in broken if loads_of(one[1])), broken[0])
     how = f"with {shlex.join(way.option.words)}" if way.option.words else "in the same folder"
     crash = None if restarted.complete else blame(restarted, name_the_run=False)[0]
-    # The script may have been given the wrong file, unless it has crashed on each of them.
+    # The script may have been given the wrong file, unless it chose one from a folder, or has crashed on each of them.
     crashed = (run for other, run in broken if other.option == way.option and not run.complete)
     tried = {loaded.path for run in crashed for loaded in loads_of(run)}
     saved = distinct_checkpoints(files_of(went_on), restarter.saves[0])
-    is_right_file = not way.option.takes_path or len(saved) == 1 or tried >= set(saved)
+    was_given_file = way.option.takes_path and restarter.path(went_on, way) in saved
+    is_right_file = not was_given_file or len(saved) == 1 or tried >= set(saved)
     if crash and loads_of(restarted) and way.option.is_explicit and is_right_file:
         cause, hint = crash.message, crash.hint or "Make the loading match the saving."
         if torch_messages.WEIGHTS_ONLY in cause:

@@ -32,7 +32,8 @@ class Comparison:
         step = max((one.step for one in saves if one.step <= written), default=written)
         own = [one for one in saves if one.step == step]
         has, digests = set().union(*(one.has for one in own)), set().union(*(one.digests for one in own))
-        return Save(step=step, location=next((one.location for one in own), None), has=has, digests=digests)
+        location, widened = next((one.location for one in own), None), set().union(*(one.widened for one in own))
+        return Save(step=step, location=location, has=has, digests=digests, widened=widened)
 
     @property
     def is_possible(self) -> bool:
@@ -79,6 +80,11 @@ class Comparison:
         missing = [LOSSES[kind] for kind in lost]
         if "learning_rate" in lost and "scheduler" in save.has:
             missing[list(lost).index("learning_rate")] = ("the learning rate", _SAVED_TOO_EARLY)
+        if "weights" in lost and self._came_back_rounded(lost["weights"][0]):
+            missing[list(lost).index("weights")] = (
+                "the exact weights",
+                "They are saved in 16 bits. Save them as they are.",
+            )
         if self._lost_moving_average():
             missing.append(("a moving average of the weights", "Save the average's state_dict() too, and load it."))
         if not missing and self.is_repeatable and not self.is_identical():
@@ -117,6 +123,11 @@ class Comparison:
         changed = (name for name, digest in after.items() if name in before and digest not in held)
         return [name for name in changed if after[name] not in saved or before[name] in saved]
 
+    def _came_back_rounded(self, rank: int) -> bool:
+        one, other = self.went_on.ranks[rank], self.restarted.ranks[rank]
+        after = real_steps(other)[0][State].weights
+        return all(after[name] in self.save.widened for name in self._lost_weights(one, other))
+
     def _was_saved(self, kind: str, rank: int) -> bool:
         """The random state and the position in the data never count as saved, since few scripts restore them exactly.
 
@@ -138,7 +149,8 @@ class Comparison:
         if len(steps) < 2:
             return False
         before, later, after = (set(step[State].untrained) for step in (steps[0], steps[-1], restarted[0]))
-        return bool(before - later - after - set(steps[0][State].weights.values()))
+        was_loaded = bool(after) and after <= self.save.widened
+        return not was_loaded and bool(before - later - after - set(steps[0][State].weights.values()))
 
     def _error(self, kind: str, ranks: list[int]) -> Finding:
         save, loads = self.save, loads_of(self.restarted)

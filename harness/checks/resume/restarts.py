@@ -74,14 +74,17 @@ class Restarter:
 
     def restart(self, saved: Run, way: Way, world_size: int | None = None) -> Run:
         """One step more is taken than is compared, since loading a distributed checkpoint takes an empty one."""
-        paths = possible_paths(files_of(saved), self.saves[0])
-        path = paths[min(way.path, len(paths) - 1)] if paths else PATH
+        path = self.path(saved, way)
         words = [word.replace(PATH, path.replace("{", "{{").replace("}", "}}")) for word in way.option.words]
         watching = WatchLoading(paths=sorted(one.path for one in checkpoints_in(files_of(saved))))
         view = saved.spec.name.removesuffix(f", {self.variant.name}")
         name = "restart" if view == "until a save" else f"restart after {view}"
         variant, steps = replace(self.variant, interventions=()), (_STEPS_COMPARED + 1) * self.optimizers
         return self._run(variant, name, view, steps, words, [watching], world_size)
+
+    def path(self, saved: Run, way: Way) -> str:
+        paths = possible_paths(files_of(saved), self.saves[0])
+        return paths[min(way.path, len(paths) - 1)] if paths else PATH
 
     def start_afresh(self, world_size: int) -> Run:
         name = "a fresh start on fewer ranks"

@@ -141,6 +141,7 @@ class LoadingWatcher(Listener[WatchLoading]):
 
     def install(self) -> None:
         self._read: set[str] = set()
+        self._started = time.time()
         self._forms = {_NUMBERS.sub("", path) for path in self.options.paths}
         on_audit(["open"], lambda event, args: self._hear(args[0]) if args[2] & os.O_ACCMODE == os.O_RDONLY else None)
         before_native_access(lambda path, access: self._hear(path) if access == "read" else None)
@@ -153,8 +154,10 @@ class LoadingWatcher(Listener[WatchLoading]):
             if any(_PASSING_ON.search(frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe())):
                 return
             self._read.add(path)
-            loaded = Loaded(path=path, location=users_location(locator))
-            self.observer.note(loaded if path in self.options.paths else OtherLoaded(path=locator.display(path)))
+            if path in self.options.paths:
+                self.observer.note(Loaded(path=path, location=users_location(locator)))
+            elif os.path.exists(file) and os.path.getmtime(file) < self._started:  # it may test a save at step 0
+                self.observer.note(OtherLoaded(path=locator.display(path)))
 
 
 def _real(file: Any, locator: Locator) -> str:

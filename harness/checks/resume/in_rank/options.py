@@ -11,7 +11,7 @@ from harness.checks.resume.records import PATH, ResumeOption
 from harness.evidence.position import is_users
 
 _EXPLICIT = re.compile(
-    r"(auto_?)?(resume|restore|continue)(_?(from|training|train|path|file|dir|ckpt|checkpoint|run|model|state))*"
+    r"(auto_?|from_)?(resume|restore|continue)(_?(from|training|train|path|file|dir|ckpt|checkpoint|run|model|state))*"
 )
 _IMPLICIT = re.compile(r"load(_?(from|path|dir|ckpt|checkpoint))*|(ckpt|checkpoint|snapshot)(_(path|file))?")
 _MENTIONED = re.compile(rb"resume|restore|continue_|ckpt|checkpoint|snapshot|--load")
@@ -50,10 +50,13 @@ def _declared(node: ast.AST) -> Iterator[ResumeOption]:
     settings = {keyword.arg: ast.unparse(keyword.value) for keyword in node.keywords}
     for name in (one.value for one in node.args if isinstance(one, ast.Constant) and isinstance(one.value, str)):
         key = name.lstrip("-").replace("-", "_").lower()
-        if not name.startswith("--") or settings.get("type") == "int" or "false" in settings.get("action", ""):
+        if not name.startswith("--") or "false" in settings.get("action", ""):
             continue
         is_flag = "action" in settings or "is_flag" in settings
-        if _EXPLICIT.fullmatch(key):
+        if settings.get("type") == "int":  # a switch, as in `--from_resume 1`
+            if _EXPLICIT.fullmatch(key) and settings.get("default") == "0":
+                yield ResumeOption(words=[name, "1"], is_explicit=True)
+        elif _EXPLICIT.fullmatch(key):
             # With nargs="?" and the default False, a value is a path, and the bare option means the latest checkpoint.
             is_boolean = "bool" in settings.get("type", "") or (
                 settings.get("default") == "False" and "nargs" not in settings

@@ -57,7 +57,10 @@ class SaveRecorder(Listener[RecordSaves]):
                 step, Save(step=step, location=users_location(self.observer.assignment.locator))
             )
             if self.options.with_digests:
-                save.digests = save.digests | {tensors.digest(one) for one in held if not _is_sharded_tensor(one)}
+                held = [one for one in held if not _is_sharded_tensor(one)]
+                narrow = (one for one in held if one.is_floating_point() and one.element_size() == 2)
+                save.digests = save.digests | set(map(tensors.digest, held))
+                save.widened = save.widened | {tensors.digest(one.float()) for one in narrow}
 
 
 def _is_sharded_tensor(tensor: Tensor) -> bool:
