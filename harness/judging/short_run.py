@@ -161,11 +161,22 @@ def _only_the_ranks_crash(job: Job, runs: Runs, short: ShortRun, longer: Run) ->
     """
     if short.run.complete or longer.complete or not _reached(short.run, "epoch_ends"):
         return False
+    if may_be_killed_by_luck(short.plan, short.run):
+        return False
     shortened = short.plan.runs(job, runs)
     program = training_program(shortened.job, runs.job_env, world_size=1, steps=short.plan.steps * job.world_size)
     alone = explain(shortened, RunSpec(name="one process", world_size=1, program=program))
     gets_through = alone is not None and alone.complete and _reached(alone, "epochs") > 1
     return gets_through and blame(longer)[0].location == blame(short.run)[0].location
+
+
+def may_be_killed_by_luck(plan: Variant, crashed: Run) -> bool:
+    """Whether a signal killed a rank after the harness had ended its stream early.
+
+    The stream's threads may then still be reading, as from a mapped file that the script rewrites for the next epoch.
+    Which process that kills is luck, so it says nothing if one process gets through.
+    """
+    return bool(plan.shortening and not plan.shortening.loader_lengths) and blame(crashed)[0].code == "rank_killed"
 
 
 def _reached(run: Run, field: str) -> int:

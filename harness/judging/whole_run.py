@@ -132,7 +132,7 @@ def _may_follow_from_skipping(run: Run) -> bool:
 
 
 def _only_the_ranks_crash(job: Job, runs: Runs, plan: Variant, crashed: Run) -> bool:
-    if job.world_size == 1 or crashed.outcome != "crashed":
+    if job.world_size == 1 or crashed.outcome != "crashed" or short_run.may_be_killed_by_luck(plan, crashed):
         return False
     varied = plan.runs(job, runs)
     program = training_program(varied.job, runs.job_env, world_size=1, steps=plan.steps * job.world_size)

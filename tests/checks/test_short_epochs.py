@@ -154,3 +154,19 @@ def test_samples_that_no_rank_gets(train, loading, counts):
 
 def test_a_subset_that_one_process_trains_on_too(train):
     train(["data"], STEPS, data=data(sampler="range(rank, 1000, world)"), epoch="").passed("data")
+
+
+@pytest.mark.slow
+def test_a_signal_after_a_stream_was_ended_early_is_no_failure(train):
+    data = """
+        class Stream(torch.utils.data.IterableDataset):
+            is_reading = False
+            def __iter__(self):
+                if self.is_reading and rank == 1: os.kill(os.getpid(), 7)
+                self.is_reading = True
+                for _ in range(10**5): yield from zip(features[rank::world], labels[rank::world])
+                self.is_reading = False
+        loader = DataLoader(Stream(), 12)
+    """
+    ran = train(["finite"], {"workload": {"script": "train.py", "steps": 3}}, data=data, epoch="")
+    assert ran.unverified("liveness") == "short_epochs_failed"
