@@ -8,7 +8,15 @@ from dataclasses import dataclass
 
 from harness import wording
 from harness.checks.compare.first_operator import Culprit, Traces
-from harness.checks.compare.measure import Error, add_noise, allow_for_switches, errors_of, is_persistent, steps_of
+from harness.checks.compare.measure import (
+    OF_FORWARD,
+    Error,
+    add_noise,
+    allow_for_switches,
+    errors_of,
+    is_persistent,
+    steps_of,
+)
 from harness.checks.compare.paired_runs import PairedRuns
 from harness.checks.compare.records import AlignRandomness, Pairs, RecordBase, ReplayBase, Trace, TraceValues
 from harness.errors import HarnessError, Unverified
@@ -71,7 +79,8 @@ class Replays:
         """Raises each limit to four times what the base itself is moved by a change of a few rounding units.
 
         Larger changes are tried only while they could matter. They cannot if most steps are so far above their limits
-        that noise which grows with the perturbation would not reach them.
+        that noise which grows with the perturbation would not reach them. They are then still tried for an output or a
+        loss of the first such step that is near its limit, since that decides which pass the change is said to be in.
         """
         for units, pattern in _PERTURBATIONS:
             if not (suspects := [error for error in errors if error.is_over]):
@@ -80,9 +89,12 @@ class Replays:
             add_noise(errors, noisy, is_least=units == 1)
             allow_for_switches(errors, self.steps)
             suspects = [error for error in suspects if error.is_over]
-            far = {error.step for error in suspects if error.size > _MOST_UNITS / abs(units) * error.limit}
-            if far and is_persistent(far, min(error.step for error in suspects), self.steps):
-                return
+            far = [error for error in suspects if error.size > _MOST_UNITS / abs(units) * error.limit]
+            first = min((error.step for error in suspects), default=0)
+            if far and is_persistent({error.step for error in far}, first, self.steps):
+                errors = [
+                    one for one in suspects if one.step == first and one.quantity in OF_FORWARD and one not in far
+                ]
 
     def has_other_samples(self, replayed: Replayed, step: int) -> bool:
         """Whether the step trained on other data, however that was split among ranks and micro-batches."""
