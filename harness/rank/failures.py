@@ -52,10 +52,11 @@ def describe(assignment: Assignment, error: BaseException) -> Ended:
 def _behind_exit(error: BaseException) -> BaseException:
     """Returns the exception that a function caught only to exit with a bare error code, as Hydra's `main` does."""
     caught = error.__context__
-    if not (isinstance(error, SystemExit) and isinstance(error.code, int) and error.code):
+    is_bare_exit = isinstance(error, SystemExit) and isinstance(error.code, int) and error.code
+    if not (is_bare_exit and isinstance(caught, Exception)):
         return error
     *_, (exiting, _) = traceback.walk_tb(error.__traceback__)
-    return caught if caught and caught.__traceback__ and caught.__traceback__.tb_frame is exiting else error
+    return caught if caught.__traceback__ and caught.__traceback__.tb_frame is exiting else error
 
 
 def _lacks_name(error: BaseException) -> bool:

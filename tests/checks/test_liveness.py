@@ -76,6 +76,11 @@ def test_an_exception_that_is_caught_only_to_exit_is_named(train):
     assert (finding.location, "KeyError: 2" in finding.message) == (line_of(ran.source, "[step]"), True)
 
 
+def test_an_error_code_counts_even_if_it_replaces_a_clean_exit(train):
+    ran = train(["liveness"], end="try:\n    sys.exit(0)\nexcept BaseException:\n    sys.exit(1)")
+    assert ran.finding("liveness").code == "rank_exited"
+
+
 def test_error_on_every_rank_blames_none(train):
     finding = train(["liveness"], init="import no_such_module").finding("liveness")
     assert "ModuleNotFoundError" in finding.message
