@@ -194,7 +194,7 @@ def test_a_checkpoint_that_is_saved_under_two_names_is_one_checkpoint(train):
 
 def test_a_checkpoint_is_found_beside_a_larger_export(train):
     parts = saving("parser.add_argument('--resume')", "args.resume")
-    parts["after"] += "\nif step == 3 and rank == 0: torch.save(torch.zeros(3000), 'export.pt')"
+    parts["after"] += "\nif step == 3 and rank == 0: torch.save(torch.zeros(300_000), 'export.pt')"
     assert "the whole state" in train(["resume"], **parts).passed("resume")
 
 
@@ -209,6 +209,22 @@ def test_weights_that_are_saved_in_16_bits_are_said_to_be_rounded(train):
     parts["after"] = parts["after"].replace("net.state_dict()", "{k: v.half() for k, v in net.state_dict().items()}")
     (warning,) = train(["resume"], **parts).job.check("resume").findings
     assert warning.message.endswith("does not bring back the exact weights") and "16 bits" in warning.hint
+    parts["setup"] = parts["setup"].replace("net.load_state_dict(weights)", "net.load_state_dict({}, strict=False)")
+    assert train(["resume"], **parts).finding("resume").code == "weights"
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_a_moving_average_beside_16_bit_weights(train, is_saved):
+    half = "{k: v.half() for k, v in %s.state_dict().items()}"
+    save = f"(optimizer.state_dict(), {half % ('average' if is_saved else 'net')})"
+    load = "optimizer.load_state_dict(moments[0]); average.load_state_dict(moments[1])"
+    parts = saving(
+        "parser.add_argument('--resume'); average = __import__('copy').deepcopy(net)", "args.resume", load, save
+    )
+    parts["after"] = parts["after"].replace("step, net.state_dict()", f"step, {half % 'net'}")
+    update = "optimizer.step()\nfor a, p in zip(average.parameters(), net.parameters()): a.data.lerp_(p.data, 0.1)"
+    (warning,) = train(["resume"], update=update, **parts).job.check("resume").findings
+    assert ("moving average" in warning.message) != is_saved
 
 
 @pytest.mark.parametrize(("use_cpu", "reason"), [(False, None), (True, "restart_failed")])

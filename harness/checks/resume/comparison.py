@@ -32,8 +32,9 @@ class Comparison:
         step = max((one.step for one in saves if one.step <= written), default=written)
         own = [one for one in saves if one.step == step]
         has, digests = set().union(*(one.has for one in own)), set().union(*(one.digests for one in own))
-        location, widened = next((one.location for one in own), None), set().union(*(one.widened for one in own))
-        return Save(step=step, location=location, has=has, digests=digests, widened=widened)
+        location = next((one.location for one in own), None)
+        rounded = {exact: loaded for one in own for exact, loaded in one.rounded.items()}
+        return Save(step=step, location=location, has=has, digests=digests, rounded=rounded)
 
     @property
     def is_possible(self) -> bool:
@@ -125,8 +126,8 @@ class Comparison:
 
     def _came_back_rounded(self, rank: int) -> bool:
         one, other = self.went_on.ranks[rank], self.restarted.ranks[rank]
-        after = real_steps(other)[0][State].weights
-        return all(after[name] in self.save.widened for name in self._lost_weights(one, other))
+        before, after = one.steps[self.save.step][State].weights, real_steps(other)[0][State].weights
+        return all(after[name] == self.save.rounded.get(before[name]) for name in self._lost_weights(one, other))
 
     def _was_saved(self, kind: str, rank: int) -> bool:
         """The random state and the position in the data never count as saved, since few scripts restore them exactly.
@@ -138,7 +139,9 @@ class Comparison:
         if kind == "weights":
             infos = tensors_of(one)
             lost = self._lost_weights(one, other)
-            return any(before.weights[name] in save.digests or (name in infos and infos[name].sharded) for name in lost)
+            lost = [name for name in lost if after.weights[name] != save.rounded.get(before.weights[name])]
+            saved = {*save.digests, *save.rounded}
+            return any(before.weights[name] in saved or (name in infos and infos[name].sharded) for name in lost)
         if kind == "learning_rate":
             return after.scheduler_steps < self._saved_on(one).scheduler_steps
         return _SAVED_WITH.get(kind) in save.has
@@ -149,8 +152,8 @@ class Comparison:
         if len(steps) < 2:
             return False
         before, later, after = (set(step[State].untrained) for step in (steps[0], steps[-1], restarted[0]))
-        was_loaded = bool(after) and after <= self.save.widened
-        return not was_loaded and bool(before - later - after - set(steps[0][State].weights.values()))
+        lost = before - later - after - set(steps[0][State].weights.values())
+        return any(self.save.rounded.get(digest) not in after for digest in lost)
 
     def _error(self, kind: str, ranks: list[int]) -> Finding:
         save, loads = self.save, loads_of(self.restarted)

@@ -55,7 +55,7 @@ class Save(Record):
     has: set[Literal["optimizer", "scheduler", "scaler"]] = set()  # whose state_dict the script took
     scheduler_steps: int = 0  # of the schedulers among those
     digests: set[int] = set()  # of its tensors
-    widened: set[int] = set()  # of its 16-bit tensors, as they are once loaded into float32
+    rounded: dict[int, int] = {}  # for each weight that it holds only in 16 bits: its digest -> that once loaded
 
 
 class Saves(Kind):

@@ -76,7 +76,9 @@ class Restarter:
         """One step more is taken than is compared, since loading a distributed checkpoint takes an empty one."""
         path = self.path(saved, way)
         words = [word.replace(PATH, path.replace("{", "{{").replace("}", "}}")) for word in way.option.words]
-        watching = WatchLoading(paths=sorted(one.path for one in checkpoints_in(files_of(saved))))
+        large = {one.path for one in checkpoints_in(files_of(saved))}
+        given = {one.path for one in files_of(saved) if way.option.takes_path and one.path == path}
+        watching = WatchLoading(paths=sorted(large | given))
         view = saved.spec.name.removesuffix(f", {self.variant.name}")
         name = "restart" if view == "until a save" else f"restart after {view}"
         variant, steps = replace(self.variant, interventions=()), (_STEPS_COMPARED + 1) * self.optimizers
@@ -181,9 +183,14 @@ def possible_paths(files: list[SavedFile], step: int) -> list[str]:
 
 
 def distinct_checkpoints(files: list[SavedFile], step: int) -> list[str]:
-    """Returns the paths of this save's large files, the largest first. Those of one size are taken for copies."""
+    """Returns the files of this save that an option may want, the largest first. Those of one size count as copies.
+
+    A small file counts if it has the ending of a large one, as an adapter's checkpoint does beside a whole model.
+    """
+    own = sorted(_of_save(files, step), key=lambda one: (-one.size, one.path))
+    endings = {os.path.splitext(one.path)[1] for one in checkpoints_in(own)}
     by_size: dict[int, str] = {}
-    for one in checkpoints_in(_of_save(files, step)):
+    for one in (one for one in own if os.path.splitext(one.path)[1] in endings):
         by_size.setdefault(one.size, one.path)
     return list(by_size.values())
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from harness.checks.resume.records import RecordSaves, Save, Saves
@@ -58,9 +59,17 @@ class SaveRecorder(Listener[RecordSaves]):
             )
             if self.options.with_digests:
                 held = [one for one in held if not _is_sharded_tensor(one)]
-                narrow = (one for one in held if one.is_floating_point() and one.element_size() == 2)
                 save.digests = save.digests | set(map(tensors.digest, held))
-                save.widened = save.widened | {tensors.digest(one.float()) for one in narrow}
+                for dtype in {one.dtype for one in held} & {torch.float16, torch.bfloat16}:
+                    save.rounded = save.rounded | dict(self._saved_as(dtype, save.digests))
+
+    def _saved_as(self, dtype: torch.dtype, saved: set[int]) -> Iterator[tuple[int, int]]:
+        names = self.observer.names
+        for weight in map(tensors.local, (*names.parameters().values(), *names.untrained_parameters())):
+            if weight.dtype == torch.float32 and not tensors.is_freed(weight):
+                exact, narrow = tensors.digest(weight), weight.detach().to(dtype)
+                if exact not in saved and tensors.digest(narrow) in saved:
+                    yield exact, tensors.digest(narrow.float())
 
 
 def _is_sharded_tensor(tensor: Tensor) -> bool:
