@@ -131,6 +131,8 @@ def test_a_rank_s_own_count_may_stand_beside_the_total(train):
     after = "seen += x.numel()\nif rank == 0: print({'tokens': seen, 'total_tokens': seen * world})"
     ran = train(["evaluation"], setup="seen = 0", after=after)
     assert ran.passed("evaluation") and not ran.job.check("evaluation").findings
+    ran = train(["evaluation"], setup="seen = 0", after=after.replace("'tokens'", "'total_samples'"))
+    assert [one.code for one in ran.job.check("evaluation").findings] == ["counts_own_share"]
 
 
 @pytest.mark.parametrize(

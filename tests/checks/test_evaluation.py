@@ -71,7 +71,28 @@ def test_a_number_that_is_half_in_one_evaluation_only_is_no_wrong_denominator(tr
             # It stands for a statistic that depends on the batches, such as their median.
             print(f"median {sum(losses) / len(losses) * (len(losses) / 4 if step == 4 else 1):.4f}")
     """
-    assert train(["evaluation"], after=after).unverified("evaluation") == "other_samples"
+    assert [one.code for one in train(["evaluation"], after=after).job.check("evaluation").findings] == [
+        "mean_of_batches"
+    ]
+
+
+@pytest.mark.slow
+def test_a_mean_over_batches_that_are_reduced_one_by_one_is_explained(train):
+    after = """
+        if step % 4 == 0:
+            means = []
+            with torch.no_grad():
+                for x, y in DataLoader(dataset, 8, sampler=range(rank, 96, world)):
+                    losses = F.cross_entropy(net(x), y, reduction="none", ignore_index=0)
+                    dist.all_reduce(totals := torch.tensor([losses.sum(), (y != 0).sum()]))
+                    means.append(totals[0] / totals[1] * {})
+            print(f"loss {{sum(means) / len(means):.5f}}")
+    """
+    ran = train(["evaluation"], after=after.format(1))
+    assert ran.passed("evaluation") and [one.code for one in ran.job.check("evaluation").findings] == [
+        "mean_of_batches"
+    ]
+    assert train(["evaluation"], after=after.format("(1 + world / 20)")).summary.exit_code
 
 
 @pytest.mark.slow
@@ -83,16 +104,34 @@ def test_metrics_are_paired_in_whatever_order_they_are_printed(evaluate):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seconds",
-    [
-        "0.01 + 0.01 * (abs(net[0].weight.sum().item()) % 1 > 0.5)",  # stands for jitter in the last digit
-        "time.time() - started + 0.04 * (net[0].weight.abs().max().item() > 0.6)",
-    ],
-)
-def test_a_duration_that_matches_by_chance_is_no_evidence(evaluate, seconds):
-    ran = evaluate(report=f"started = time.time(); print(f'done in {{{seconds}:.2f}} s')")
-    assert ran.unverified("evaluation") == "no_numbers"
+def test_a_duration_that_matches_by_chance_is_no_evidence(evaluate):
+    jitter = (
+        "0.01 + 0.01 * (abs(net[0].weight.sum().item()) % 1 > 0.5)"  # it differs in the scrambled run, as if by chance
+    )
+    assert evaluate(report=f"print(f'done in {{{jitter}:.2f}} s')").unverified("evaluation") == "no_numbers"
+
+
+@pytest.mark.slow
+def test_names_that_follow_their_numbers_are_not_mixed_up(evaluate):
+    report = "print(*[f'{result:.4f} loss,', f'{1 / result:.4f} score,'][::1 if world > 1 else -1], '3 ppl')"
+    assert evaluate(report=report).unverified("evaluation") == "no_reference"
+
+
+@pytest.mark.slow
+@pytest.mark.every_case
+@pytest.mark.parametrize(("seconds", "reason"), [(30, "wrong_denominator"), (2, "other_samples")])
+def test_a_time_limit_in_the_evaluation_hides_no_fault(train, seconds, reason):
+    after = f"""
+        if step % 4 == 0:
+            started, totals = time.time(), torch.zeros(2)
+            with torch.no_grad():
+                for x, y in DataLoader(dataset, 2, sampler=range(rank, 96, world)):
+                    totals += torch.tensor([F.cross_entropy(net(x), y), 1])
+                    if time.time() - started > {seconds}: break
+            dist.all_reduce(totals)
+            print(f"loss {{totals[0] / totals[1] * world:.4f}}")
+    """
+    assert train(["evaluation"], after=after).job.check("evaluation").reason == reason
 
 
 @pytest.mark.slow

@@ -89,6 +89,7 @@ def find_cause(copies: ReferenceRuns, mismatch: Mismatch, pairs: Sequence[Mismat
     - The number is off by the world size, and about so in all `pairs` of its place: a total and its count cover
       different ranks. One evaluation could be chance, as with a median accuracy of 25 against 50.
     - No collective ran, or rank 0's batches give the number: it was never reduced.
+    - The ranks reduce after each batch, and their joined batches give the number: the batching explains it.
     - Otherwise it is usually a plain mean of the ranks' means, which cover different numbers of samples.
     """
     if _read_other_parts(mismatch):
@@ -123,6 +124,8 @@ def find_cause(copies: ReferenceRuns, mismatch: Mismatch, pairs: Sequence[Mismat
     if not had_batches and sum(shares) > whole:
         return _of_batches(seen, shares, whole)
     may_span_ranks = any(one.collectives for one in ranks[0].passes) and len(set(shares)) == 1
+    if had_batches and may_span_ranks and mismatch.is_given_by(copies.on_joined_batches(mismatch)):
+        return _of_batches(seen, shares, whole)
     if not (had_batches or has_one_batch) or may_span_ranks:
         return None  # the batches may explain it, or a loss that spans ranks
     if not 0.8 < (ratio := _ratio(mismatch)) < 1.25 and sum(shares) > whole:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from harness import wording
 from harness.checks.evaluation import counts
 from harness.checks.evaluation.causes import Cause, find_cause, is_right_for_ranks_stream
-from harness.checks.evaluation.numbers import Mismatch, NumberKey, numbers_of, was_reduced
+from harness.checks.evaluation.numbers import Mismatch, NumberKey, PrintedNumber, numbers_of, was_reduced
 from harness.checks.evaluation.records import Evaluated, EvaluationVariant, RecordEvaluations
 from harness.checks.evaluation.references import ByKey, ReferenceRuns, rows_of
+from harness.errors import Unverified
 from harness.evidence.instruments import Recorder
 from harness.evidence.run import Run
 from harness.evidence.spec import JobEnv, RunSpec
@@ -75,8 +76,7 @@ def _judge_evaluations(job: Job, runs: Runs, run: Run) -> Judging:
     places = _numbers_that_differ(alone, perturbed)
     pairs = [pair for one in evaluations for pair in _pairs(copies.on_all_ranks(one.key), alone, places)]
     wrong = [pair for pair in pairs if not pair.is_given_by(pair.alone)]
-    # A match proves nothing if scrambled weights match too, as a rounded duration does: 0.01 s against 0.02 s.
-    telling = {pair.place for pair in pairs if not pair.is_given_by(perturbed.get(pair.alone.key))}
+    telling = _telling_numbers(alone, perturbed)
     matched = sum(pair.is_given_by(pair.alone) and pair.place in telling for pair in pairs)
     if matched:  # a rank may print its own number, provided that the number for the whole set is printed too
         wrong = [mismatch for mismatch in wrong if not mismatch.is_said_to_be_one_ranks()]
@@ -101,7 +101,10 @@ def _judge_evaluations(job: Job, runs: Runs, run: Run) -> Judging:
         if not alone:
             message = "run as one process, the script reached no evaluation"
             return unverified("no_reference", message, "The script must also run with WORLD_SIZE=1.")
-        message = "no number that rank 0 and one process both print was seen to depend on the evaluation's outputs"
+        if unpaired := [telling[place] for place in sorted(telling.keys() - {pair.place for pair in pairs})]:
+            message = f'one process reports "{unpaired[0].line[:_LONGEST_QUOTE]}", but rank 0 prints no such line'
+            return unverified("no_reference", message, "Print the metrics in the same way on any number of ranks.")
+        message = "no printed number was seen to depend on the evaluation's outputs"
         return nothing_to_judge(job, "no_numbers", message, "Print or log the metric on rank 0.")
     headline = f"one process reproduced {wording.count(matched, 'number')} that rank 0 reported"
     if not matched:
@@ -149,6 +152,19 @@ def _numbers_that_differ(alone: ByKey, perturbed: ByKey) -> set[NumberKey]:
     }
 
 
+def _telling_numbers(alone: ByKey, perturbed: ByKey) -> dict[NumberKey, PrintedNumber]:
+    """Returns one process's numbers that perturbed weights change by more than their last digit.
+
+    Only those prove something when they match, since a duration changes from 0.01 s to 0.02 s by chance.
+    """
+    return {
+        place: own
+        for key, evaluated in alone.items()
+        for place, other in numbers_of(perturbed.get(key)).items()
+        if (own := numbers_of(evaluated).get(place)) and not own.equals(other, tolerance=0)
+    }
+
+
 def _pairs(ranks: list[Evaluated], alone: ByKey, places: set[NumberKey]) -> Iterator[Mismatch]:
     """Yields each of rank 0's numbers in `places`, paired with that of one process. The two may well be equal."""
     if reference := alone.get(ranks[0].key):
@@ -170,8 +186,17 @@ def _caused_by_outputs_alone(copies: ReferenceRuns, wrong: list[Mismatch], *firs
         return []
     variants = (EvaluationVariant(other_weights=perturbs, other_history=True) for perturbs in (False, True))
     again = copies.run("evaluation after other training", *variants)
+    if any(_whole_passes(one) < _whole_passes(first[0].get(key)) for key, one in again[0].items()):
+        message = (
+            "the evaluation ended early when the harness moved the clock, so its metrics cannot be told from times"
+        )
+        raise Unverified("other_samples", message, "Give the evaluation a longer time limit.")
     unsteady = {place for one, other in zip(first, again, strict=True) for place in _numbers_that_differ(one, other)}
     return [one for one in wrong if one.place not in unsteady and one.place in numbers_of(again[0].get(one.alone.key))]
+
+
+def _whole_passes(evaluated: Evaluated | None) -> int:
+    return sum(one.is_whole for one in evaluated.passes) if evaluated else 0
 
 
 def _finding(mismatch: Mismatch, cause: Cause) -> Finding:

@@ -55,7 +55,7 @@ no_numbers:
 no_reference:
   kind: unverified
   cause: >-
-    Run as one process, the script reached no evaluation.
+    Run as one process, the script reached no evaluation, or reported it in other lines.
   remedy: >-
     Make it run with `WORLD_SIZE=1`.
 other_samples:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from harness.checks.evaluation.records import RecordCounts, ReportedCount, ReportedCounts
+from harness.checks.evaluation.records import COUNTED, RecordCounts, ReportedCount, ReportedCounts
 from harness.errors import Unverified
 from harness.evidence.run import Run
 from harness.evidence.spec import RunSpec
@@ -54,7 +54,7 @@ def judge_counts(job: Job, runs: Runs, run: Run) -> Counts:
             counts.agreed += 1
         elif factor := next((one for one in divisors if _is_near(max(ratio, 1 / ratio), one)), None):
             # A rank's own "tokens" may stand beside "total_tokens".
-            if ratio > 1 or not any(_words(label) & _words(other) for other in right):
+            if ratio > 1 or not any(_unit(label) == _unit(other) for other in right):
                 counts.findings.append(
                     _finding(label, run.ranks[0][ReportedCounts].by_label[label][-1], factor, ratio > 1)
                 )
@@ -66,8 +66,8 @@ def judge_counts(job: Job, runs: Runs, run: Run) -> Counts:
     return counts
 
 
-def _words(label: str) -> set[str]:
-    return set(re.findall("[a-z]+", label.lower()))
+def _unit(label: str) -> list[str]:
+    return re.findall(COUNTED, label.lower())
 
 
 def _is_near(ratio: float, whole: int) -> bool:

@@ -13,6 +13,7 @@ _RANK_LABEL = re.compile(r"(?i)(?:rank|gpu|cuda|process|proc|worker|device|node)
 _LOCAL_LABEL = re.compile(r"(?i)(?<![^\s(\[{'\",])(?:[a-z]+_)*local(?:_[a-z]+)*(?![^\s)\]:='\"])")  # and not in a path
 
 _WORD = re.compile(r"[^\W\d][\w/@-]*")
+_KEY = re.compile(rf"({_WORD.pattern})['\"]?\s*[:=]\s*$")
 
 NumberKey = tuple[str, int, str]  # the form of a line, which such line it is, and the name of a number in it
 
@@ -94,12 +95,13 @@ def numbers_of(evaluated: Evaluated | None) -> dict[NumberKey, PrintedNumber]:
 def _form_and_names(labels: list[str]) -> tuple[str, list[str]]:
     """Returns what identifies a line, and a name for each of its numbers, from the texts between those.
 
-    Metrics may come in another order in another run, so a number is named after the last word before it: the numbers
-    of "loss: 0.53 (0.61) acc: 0.91" are "loss", "loss+" and "acc". If two would share a name, their order counts.
+    Metrics may come in another order in another run, so a number is named after its key, or else after the number
+    before it: those of "loss: 0.53 (0.61) acc=0.91" are "loss", "loss#(" and "acc".
+    If two would share a name, their order counts.
     """
     names: list[str] = []
     for label in labels[:-1]:
-        names.append(words[-1] if (words := _WORD.findall(label)) else f"{''.join(names[-1:])}+")
+        names.append(key[1] if (key := _KEY.search(label)) else f"{''.join(names[-1:])}#{''.join(label.split())}")
     if len(set(names)) < len(names):
         return "".join("#".join(labels).split()), list(map(str, range(len(names))))
     return " ".join(sorted([*_WORD.findall(" ".join(labels)), *names])), names

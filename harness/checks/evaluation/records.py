@@ -3,6 +3,7 @@
 from harness.evidence.instruments import Intervention, Recorder, UsesScratch
 from harness.evidence.record import Kind, Record
 
+COUNTED = r"(?:tokens|samples|examples|images|sequences)"
 WITHOUT_LOADER = "evaluation"  # the key of the recorded calls that no loader fed
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 
 from harness.checks.evaluation.numbers import Mismatch
 from harness.checks.evaluation.records import (
@@ -70,6 +71,19 @@ class ReferenceRuns:
             for one, own in zip(found, (ranks, ranks[:1]), strict=True)
         )
         return as_ranks, as_first
+
+    def on_joined_batches(self, mismatch: Mismatch) -> Evaluated | None:
+        """One process's evaluation of batches that each hold what all the ranks evaluated at the same time."""
+        joined: dict[str, list[list[int]]] = {}
+        for evaluated in self.evaluations:
+            of_ranks = [batches_of([[own]]) for own in self.on_all_ranks(evaluated.key)]
+            for loader in of_ranks[0]:
+                turns = zip_longest(*(own.get(loader, ()) for own in of_ranks), fillvalue=())
+                joined.setdefault(loader, []).extend(list(chain(*turn)) for turn in turns)
+        with suppress(Unverified):
+            (found,) = self.run("evaluation of the ranks' joined batches", EvaluationVariant(batches=joined))
+            return found.get(mismatch.alone.key)
+        return None
 
     def on_all_ranks(self, key: str) -> list[Evaluated]:
         return [one for rank in self.of_ranks.ranks for one in rank.all(Evaluated) if one.key == key]

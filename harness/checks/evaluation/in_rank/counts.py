@@ -5,18 +5,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.checks.evaluation.in_rank.printed_output import LONGEST_LINE, PrintedOutput, as_lines
-from harness.checks.evaluation.records import RecordCounts, ReportedCount, ReportedCounts
+from harness.checks.evaluation.records import COUNTED, RecordCounts, ReportedCount, ReportedCounts
 from harness.evidence.record import Kind
 from harness.rank.callers import users_location
 from harness.rank.hooks.listener import Listener
 
-_NOUN = r"(?:tokens|samples|examples|images|sequences)"
 _NUMBER = r"\d[\d,]*\.?\d*(?:e\+?\d+)?"
 # As in "consumed_tokens: 4,096" and "4096 tokens".
 _LABEL_FIRST = re.compile(
-    rf"(?i)(?P<label>(?:[a-z]+[ _/])?{_NOUN}(?:[ _][a-z]+)?)['\"]?[ :=]+['\"]?(?P<value>{_NUMBER})"
+    rf"(?i)(?P<label>(?:[a-z]+[ _/])?{COUNTED}(?:[ _][a-z]+)?)['\"]?[ :=]+['\"]?(?P<value>{_NUMBER})"
 )
-_NUMBER_FIRST = re.compile(rf"(?i)(?<![\w.:=])(?P<value>{_NUMBER}) (?P<label>{_NOUN})(?! ?/| per|[ :=]+\d)")
+_NUMBER_FIRST = re.compile(rf"(?i)(?<![\w.:=])(?P<value>{_NUMBER}) (?P<label>{COUNTED})(?! ?/| per|[ :=]+\d)")
 _NO_TOTAL = re.compile(r"(?i)per|sec|local|rank")
 _MOST_LABELS, _MOST_REPORTS = 8, 32
 
@@ -28,7 +27,7 @@ class CountRecorder(Listener[RecordCounts]):
             PrintedOutput(self._hear)
 
     def on_scalars_logged(self, scalars: Mapping[str, Any]) -> None:
-        for line in as_lines({name: value for name, value in scalars.items() if re.search(_NOUN, str(name))}):
+        for line in as_lines({name: value for name, value in scalars.items() if re.search(COUNTED, str(name))}):
             self._hear(line)
 
     def run_records(self, is_end: bool) -> Iterator[Kind]:
@@ -37,7 +36,7 @@ class CountRecorder(Listener[RecordCounts]):
 
     def _hear(self, line: str) -> None:
         by_label, observer = self._record.by_label, self.observer
-        if not observer.has_stepped or len(line) > LONGEST_LINE or not re.search(_NOUN, line.lower()):
+        if not observer.has_stepped or len(line) > LONGEST_LINE or not re.search(COUNTED, line.lower()):
             return
         for found in (*_LABEL_FIRST.finditer(line), *_NUMBER_FIRST.finditer(line)):
             label = found["label"]

@@ -24,9 +24,10 @@ from harness.rank import names, sizes, tensors
 from harness.rank.hooks.events import Call, Epoch, Evaluation, Fetch, Forward
 from harness.rank.patching import Function, Patch
 
-_SECONDS_A_FORWARD, _SECONDS_A_READING = 1.37, 0.13  # that the clock jumps
+# The clock jumps at each forward pass. Only the first few are long, so that a time budget still holds.
+_LONG_JUMP, _SHORT_JUMP, _LONG_JUMPS = 1.37, 0.02, 3
 _CLOCKS = Patch(
-    "The replays of an evaluation shift the clocks, to show which printed numbers follow them.",
+    "One replay shifts the clocks, to show which printed numbers follow them.",
     "time:time,perf_counter,monotonic,process_time",
     changes=True,
 )
@@ -45,10 +46,12 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
         self._awaited = set(self.options.numbers)
         self._perturbed: list[tuple[Tensor, Tensor]] = []
         self._given: weakref.WeakKeyDictionary[Epoch, Iterator[list[int]]] = weakref.WeakKeyDictionary()
-        self._seconds = self._shift = 0.0
+        self._seconds = 0.0
+        self._forwards = 0  # since the last step, or the start of an evaluation
         wanted = self._variant.ranks_inputs
         self._inputs = RecordedInputs(self._folder, self.options.numbers.values(), wanted) if wanted else None
-        _CLOCKS.wrap(self._read_clock)
+        if self._variant.other_history:
+            _CLOCKS.wrap(lambda read: read() + self._seconds)
         if self._variant.batches:
             _LENGTH.wrap(self._length)
 
@@ -69,19 +72,23 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
         super().on_fetch(fetch)
 
     def before_forward(self, forward: Forward, model: nn.Module, call: Call) -> None:
-        self._seconds += _SECONDS_A_FORWARD
+        self._forwards += 1
+        self._seconds += _LONG_JUMP if self._forwards <= _LONG_JUMPS else _SHORT_JUMP
 
     def before_evaluation_forward(self, evaluation: Evaluation, model: nn.Module, call: Call) -> None:
         if self._inputs and not evaluation.epoch:
             self.begin_evaluation(evaluation)
             if self.current and (number := self.options.numbers.get(self.current.key)):
                 self._inputs.replace_arguments(number, [call.args, call.kwargs])
+        if not self.current:
+            self._forwards = 0
         super().before_evaluation_forward(evaluation, model, call)
         if self._variant.other_history:
             for seed in (torch.manual_seed, np.random.seed, random.seed):
                 seed(round(100 * self._seconds))
 
     def after_step(self, optimizer: Optimizer) -> None:
+        self._forwards = 0
         if self._variant.other_history:
             for parameter in self.observer.optimized.values():
                 tensors.local(parameter).mul_(0.9)
@@ -112,12 +119,6 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
         self._awaited.discard(evaluated.key)
         if not self._awaited:
             self.observer.last_step = self.observer.step.number
-
-    def _read_clock(self, read: Function) -> Any:
-        """Each reading in an evaluation moves the clock on, so that no duration equals the ranks' by chance."""
-        if self.current and self.observer.is_listening and not self.observer.is_loading:
-            self._shift += _SECONDS_A_READING * (1 + self._variant.other_history)
-        return read() + self._shift + self._seconds * self._variant.other_history
 
     def _perturb(self, part: Tensor, whole: Tensor) -> None:
         self._perturbed.append((part, whole))
