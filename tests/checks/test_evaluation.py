@@ -96,6 +96,24 @@ def test_a_mean_over_batches_that_are_reduced_one_by_one_is_explained(train):
 
 
 @pytest.mark.slow
+def test_a_ranking_by_weights_outside_the_called_module_is_no_fault(train):
+    after = """
+        if step % 4 == 0:
+            with torch.no_grad():
+                for x, y in DataLoader(dataset, 96 // world, sampler=range(rank, 96, world)):
+                    scores = net[0](x) @ net[2].weight.T
+            dist.all_reduce(place := scores.argsort(1).argsort(1)[:, 0].float().mean())
+            print(f"mean rank {place / world:.4f}")
+    """
+    parts = {
+        "optimizer": "optimizer = torch.optim.SGD(model.parameters(), lr=1e-7)",
+        "setup": "net[2].weight.data += world % 2 * features[:3, :1]",  # as other training would
+    }
+    ran = train(["evaluation"], after=after, **parts)
+    assert ran.unverified("evaluation") == "no_numbers"
+
+
+@pytest.mark.slow
 def test_metrics_are_paired_in_whatever_order_they_are_printed(evaluate):
     report = "print('val', *[f'loss: {result:.4f} ({result:.4f})', 'lr: 0.1'][::1 if world > 1 else -1])"
     assert evaluate(report=report).passed("evaluation")

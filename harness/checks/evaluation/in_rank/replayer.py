@@ -88,10 +88,12 @@ class EvaluationReplayer(EvaluationListener[ReplayEvaluations]):
                 seed(round(100 * self._seconds))
 
     def after_step(self, optimizer: Optimizer) -> None:
+        """Each weight shrinks by a factor of its own, since one factor for all would leave a ranking as it is."""
         self._forwards = 0
         if self._variant.other_history:
-            for parameter in self.observer.optimized.values():
-                tensors.local(parameter).mul_(0.9)
+            source = torch.Generator().manual_seed(self.observer.step.number)
+            for part in map(tensors.local, self.observer.optimized.values()):
+                part.mul_(torch.empty(part.shape, device="cpu").uniform_(0.3, 1, generator=source).to(part))
 
     def use_weights(self, name: str, model: nn.Module) -> None:
         assert self.current
