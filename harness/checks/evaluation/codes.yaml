@@ -57,7 +57,7 @@ no_reference:
   cause: >-
     Run as one process, the script reached no evaluation, or reported it in other lines.
   remedy: >-
-    Make it run with `WORLD_SIZE=1`.
+    Make it run with `WORLD_SIZE=1`, and print its metrics in the same way there.
 other_samples:
   kind: unverified
   cause: >-
