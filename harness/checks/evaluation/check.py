@@ -144,12 +144,7 @@ def _numbers_that_differ(alone: ByKey, perturbed: ByKey) -> set[NumberKey]:
     If the second run had perturbed weights, these are the numbers that depend on the model's outputs: a loss is among
     them, and an epoch counter is not. One evaluation is enough, since an accuracy may be equal by chance in another.
     """
-    return {
-        place
-        for key, evaluated in alone.items()
-        for place, other in numbers_of(perturbed.get(key)).items()
-        if (own := numbers_of(evaluated).get(place)) and own.text != other.text
-    }
+    return {place for place, own, other in _in_both(alone, perturbed) if own.text != other.text}
 
 
 def _telling_numbers(alone: ByKey, perturbed: ByKey) -> dict[NumberKey, PrintedNumber]:
@@ -157,12 +152,14 @@ def _telling_numbers(alone: ByKey, perturbed: ByKey) -> dict[NumberKey, PrintedN
 
     Only those prove something when they match, since a duration changes from 0.01 s to 0.02 s by chance.
     """
-    return {
-        place: own
-        for key, evaluated in alone.items()
-        for place, other in numbers_of(perturbed.get(key)).items()
-        if (own := numbers_of(evaluated).get(place)) and not own.equals(other, tolerance=0)
-    }
+    return {place: own for place, own, other in _in_both(alone, perturbed) if not own.equals(other, tolerance=0)}
+
+
+def _in_both(first: ByKey, second: ByKey) -> Iterator[tuple[NumberKey, PrintedNumber, PrintedNumber]]:
+    """Yields each place at which both runs printed a number after the same evaluation, with the two numbers."""
+    for key, evaluated in first.items():
+        own = numbers_of(evaluated)
+        yield from ((place, own[place], other) for place, other in numbers_of(second.get(key)).items() if place in own)
 
 
 def _pairs(ranks: list[Evaluated], alone: ByKey, places: set[NumberKey]) -> Iterator[Mismatch]:

@@ -81,7 +81,7 @@ class Comparison:
         missing = [LOSSES[kind] for kind in lost]
         if "learning_rate" in lost and "scheduler" in save.has:
             missing[list(lost).index("learning_rate")] = ("the learning rate", _SAVED_TOO_EARLY)
-        if "weights" in lost and self._came_back_rounded(lost["weights"][0]):
+        if "weights" in lost and not self._lost_beyond_rounding(lost["weights"][0]):
             missing[list(lost).index("weights")] = (
                 "the exact weights",
                 "They are saved in 16 bits. Save them as they are.",
@@ -124,10 +124,11 @@ class Comparison:
         changed = (name for name, digest in after.items() if name in before and digest not in held)
         return [name for name in changed if after[name] not in saved or before[name] in saved]
 
-    def _came_back_rounded(self, rank: int) -> bool:
+    def _lost_beyond_rounding(self, rank: int) -> list[str]:
+        """Leaves out a weight that came back from a 16-bit copy of itself."""
         one, other = self.went_on.ranks[rank], self.restarted.ranks[rank]
         before, after = one.steps[self.save.step][State].weights, real_steps(other)[0][State].weights
-        return all(after[name] == self.save.rounded.get(before[name]) for name in self._lost_weights(one, other))
+        return [name for name in self._lost_weights(one, other) if after[name] != self.save.rounded.get(before[name])]
 
     def _was_saved(self, kind: str, rank: int) -> bool:
         """The random state and the position in the data never count as saved, since few scripts restore them exactly.
@@ -138,8 +139,7 @@ class Comparison:
         before, after = one.steps[save.step][State], real_steps(other)[0][State]
         if kind == "weights":
             infos = tensors_of(one)
-            lost = self._lost_weights(one, other)
-            lost = [name for name in lost if after.weights[name] != save.rounded.get(before.weights[name])]
+            lost = self._lost_beyond_rounding(rank)
             saved = {*save.digests, *save.rounded}
             return any(before.weights[name] in saved or (name in infos and infos[name].sharded) for name in lost)
         if kind == "learning_rate":

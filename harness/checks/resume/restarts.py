@@ -172,14 +172,14 @@ def possible_paths(files: list[SavedFile], step: int) -> list[str]:
     largest files follow, since the largest may be an export of the whole model.
     """
     own = _of_save(files, step)
-    if not (large := distinct_checkpoints(files, step)):
+    if not (candidates := distinct_checkpoints(files, step)):
         return []
-    file, folder = large[0], os.path.dirname(large[0])
+    file, folder = candidates[0], os.path.dirname(candidates[0])
     is_set = len({os.path.splitext(one.path)[1] for one in own if os.path.dirname(one.path) == folder}) > 2
     is_set |= file.endswith(".distcp")
     if is_set:
         return [folder, os.path.dirname(folder), file]
-    return [file, folder, os.path.dirname(folder), *large[1:_MOST_FILES]]
+    return [file, folder, os.path.dirname(folder), *candidates[1:_MOST_FILES]]
 
 
 def distinct_checkpoints(files: list[SavedFile], step: int) -> list[str]:
